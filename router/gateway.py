@@ -40,7 +40,7 @@ def shutting_down() -> ApiError:
 class Gateway:
     def __init__(self, config: Config, state_directory: Path | None = None) -> None:
         """With no directory, nothing is stored."""
-        self.policy = SafePolicy(config.routing.settings(), Random(), self._report_policy_error)
+        self.policy = SafePolicy(config.policy_settings(), Random(), self._report_policy_error)
         self.fleet = Fleet(config, self.policy)
         self.accounts = Accounts(config, state_directory, self.policy)
         self.telemetry = Telemetry(config, self.fleet.statuses, self.fleet.models)
@@ -78,7 +78,7 @@ class Gateway:
     def reload(self, config: Config) -> None:
         """Requests in flight finish on the backends that they have."""
         self.services.config = config
-        self.policy.settings = config.routing.settings()
+        self.policy.settings = config.policy_settings()
         self.fleet.configure(config)
         self.accounts.configure(config)
         self.telemetry.configure(config)

@@ -44,6 +44,9 @@ class AttemptRecord:
     cached_tokens: int = 0
     output_tokens: int = 0
     cost_usd: float = 0.0
+    # Its part of the time for which its endpoint was busy, and that time's hourly price.
+    busy_s: float = 0.0
+    owned_usd: float = 0.0
     # The backend reported no usage, so the tokens and the cost are the gateway's estimate.
     estimated: bool = False
     # The caller read so slowly that the times after the first token say nothing of the backend.
@@ -70,6 +73,7 @@ class RequestRecord:
     max_tokens: int | None
     prompt_bytes: int
     operation: Operation = "chat"
+    team: str = ""
     # The model that was asked for, if `model` is one of its fallbacks.
     fallback_from: str | None = None
     upload_s: float = 0.0

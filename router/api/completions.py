@@ -100,6 +100,7 @@ class CompletionRoute:
         asked = overrides.continuation
         payload.continuation = model.continuation if asked is None else asked
 
+        team = gateway.config.team_of(key_name)
         request = Request(
             model=model_name,
             backends=gateway.fleet.backends_for(model_name, payload),
@@ -113,6 +114,7 @@ class CompletionRoute:
             runs_model=payload.runs_model,
             streamed=payload.stream,
             key=key_name,
+            team=team,
             prefix_blocks=payload.cache_blocks(),
             media_parts=payload.media_parts,
             has_history=payload.has_history,
@@ -123,6 +125,7 @@ class CompletionRoute:
             arrived_unix_s=time.time() - (monotonic() - arrived_at),
             model=model_name,
             key=key_name,
+            team=team,
             budget=budget,
             streamed=payload.stream,
             max_tokens=payload.max_tokens if payload.generates else None,

@@ -1,5 +1,6 @@
 """The `routing` section: the few choices that the policy leaves to the operator."""
 
+from collections.abc import Mapping
 from typing import Annotated
 
 from pydantic import Field
@@ -18,5 +19,5 @@ class RoutingConfig(Section):
     hedge_share: Annotated[float, Field(ge=0, le=1)] = _DEFAULT.hedge_share
     prefix_cache: bool = _DEFAULT.prefix_cache
 
-    def settings(self) -> Settings:
-        return Settings(**self.model_dump(exclude={"max_queue_s"}))
+    def settings(self, team_weights: Mapping[str, float] | None = None) -> Settings:
+        return Settings(**self.model_dump(exclude={"max_queue_s"}), team_weights=team_weights or {})

@@ -39,6 +39,7 @@ from router.config.routing import RoutingConfig
 from router.config.state import Rates, SpendCaps, StateConfig
 from router.config.tls import TlsConfig
 from router.policy.budget import BUILT_IN_CLASSES, Budget, OnMiss
+from router.policy.types import Settings
 
 MIB = 1 << 20
 
@@ -256,10 +257,17 @@ class ClassConfig(Restrictions):
         )
 
 
+class TeamConfig(Section):
+    weight: Positive = 1
+    spend_usd: SpendCaps = SpendCaps()
+    rate: Rates = Rates()
+
+
 class KeyConfig(Restrictions):
     key: Secret | None = None
     sha256: Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)] | None = None
     admin: bool = False
+    team: Name | None = None
     class_: str | None = Field(None, alias="class")
     models: Names | None = None
     spend_usd: SpendCaps = SpendCaps()
@@ -337,6 +345,7 @@ class Config(Section):
     # With no `models`, each upstream id is a model. This says which backends serve it.
     pool: Literal["same_model", "all"] = "same_model"
     classes: dict[Name, ClassConfig] = Field({})
+    teams: dict[Name, TeamConfig] = Field({})
     keys: dict[Name, KeyConfig] = Field({})
     routing: RoutingConfig = RoutingConfig()
     timeouts: Timeouts = Timeouts()
@@ -348,6 +357,14 @@ class Config(Section):
     @property
     def all_classes(self) -> dict[str, ClassConfig]:
         return {name: ClassConfig() for name in BUILT_IN_CLASSES} | self.classes
+
+    def team_of(self, key_name: str) -> str:
+        """A key with no team is a team of its own."""
+        key = self.keys.get(key_name)
+        return (key and key.team) or key_name
+
+    def policy_settings(self) -> Settings:
+        return self.routing.settings({name: team.weight for name, team in self.teams.items()})
 
     @model_validator(mode="after")
     def _aliases_are_unambiguous(self) -> Self:

@@ -141,11 +141,11 @@ class Attempt:
             flight.throttled,
             self._elapsed_s(),
         )
-        usage = self._bill()
+        services.scheduler.finish(flight, status, self._bill())
+        record.busy_s, record.owned_usd = flight.busy_s, flight.owned_usd
         self._reservation.settle(record)
         flight.request.spent_usd += record.cost_usd
         services.telemetry.attempt_ended(self._request_record, record)
-        services.scheduler.finish(flight, status, usage)
 
     async def _open(self) -> None:
         stream = self._payload.stream

@@ -34,6 +34,7 @@ from router.policy.types import (
     Move,
     Request,
     Settings,
+    TeamShare,
 )
 
 _MAX_SAVED_ENDPOINTS = 256
@@ -283,6 +284,10 @@ class Policy:
         """Take a reading of the engine's own gauges."""
         if endpoint := self._endpoints.get(name):
             endpoint.observe_load(load, now)
+
+    def team_shares(self, now: float) -> list[TeamShare]:
+        """The teams that have lately asked for owned capacity."""
+        return []
 
     # Other replicas, and restarts
 

@@ -3,7 +3,7 @@
 Times that end in `_at` or `_by` are readings of the driver's clock. Those in `_s` are durations.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Literal, NamedTuple, Protocol
@@ -34,7 +34,7 @@ Action = Literal["send", "hold", "unreachable", "overloaded", "unavailable", "un
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """The `routing` section of the config."""
+    """The `routing` section of the config, and the teams' weights."""
 
     hold: bool = True
     # `None` lets a request wait for as long as its budget allows.
@@ -43,6 +43,8 @@ class Settings:
     # Of what all traffic would cost on its dearest backend.
     hedge_share: float = 0.02
     prefix_cache: bool = True
+    # A team that is not listed has a weight of 1.
+    team_weights: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +117,8 @@ class Request:
     # False for tokenizing, which is not billed and says nothing of an engine's speed.
     runs_model: bool = True
     key: str = ""
+    # Owned capacity is shared between teams.
+    team: str = ""
     # One chained hash for each whole block at the start of the prompt.
     prefix_blocks: Sequence[int] = ()
     # Images and the like. Each is counted in `prompt_bytes` as MEDIA_PART_BYTES.
@@ -265,6 +269,9 @@ class Flight:
     work_at_first_token: Work = field(default=Work())
     # The batch's step count when it began to decode.
     started_step: float | None = None
+    # Once it has ended: its part of the time for which its endpoint was busy, and what that costs.
+    busy_s: float = 0.0
+    owned_usd: float = 0.0
 
 
 @dataclass(slots=True)
@@ -281,6 +288,19 @@ class Candidate:
     cost_usd: float | None = None
     # The prompt tokens that it is expected to have cached.
     cached_tokens: float = 0.0
+
+
+class TeamShare(NamedTuple):
+    """One team on one owned backend, over the last few seconds and all replicas of the gateway."""
+
+    team: str
+    backend: str
+    # Its weight's part of the weights of all the teams that are using the backend.
+    entitled_share: float
+    # Its part of the engine time that those teams are getting.
+    used_share: float
+    # It asks for more than its share, so it gives way to the others.
+    is_over: bool
 
 
 class Move(NamedTuple):

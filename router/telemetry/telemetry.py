@@ -121,13 +121,15 @@ class Telemetry:
         """The routing policy raised an exception."""
         self.counters.policy_errors += 1
 
-    def request_refused(self, request_id: str, error: ApiError) -> None:
+    def request_refused(
+        self, request_id: str, error: ApiError, key: str = "", model: str = ""
+    ) -> None:
         """A request was refused before it had a model and a budget, so it has no record."""
         count_code(self.counters.refused, error.code)
         if self.endpoints.config.telemetry.log_requests:
             self._count_batch()
             fields = {"request_id": request_id, "status": error.status, "error_code": error.code}
-            logs.log_events("refused", [fields])
+            logs.log_events("refused", [fields | {"key": key, "model": model}])
 
     def request_started(self, record: RequestRecord) -> None:
         self.recent.open[id(record)] = record
