@@ -28,6 +28,8 @@ class Result:
     usage: Usage | None = None
     # Metered, over all attempts.
     cost_usd: float = 0.0
+    # Its part of the hourly prices, as the policy worked it out.
+    owned_usd: float = 0.0
     hedged: bool = False
     # Each attempt's endpoint, and its error code if it failed.
     attempts: list[tuple[str, str | None]] = field(default_factory=list)

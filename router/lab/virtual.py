@@ -308,6 +308,8 @@ class _World:
             max(prompt_bytes, arrival.input_tokens),
             arrival.output_tokens if conditions.exact_max_tokens else conditions.max_tokens,
             streamed=arrival.streamed,
+            key=arrival.team,
+            team=arrival.team,
             prefix_blocks=arrival.prefix_blocks,
             has_history=arrival.think_s is not None,
         )
@@ -485,6 +487,7 @@ class _World:
     ) -> None:
         exchange.gateway.healths[flight.endpoint].flights.discard(flight)
         exchange.gateway.router.finish(flight, status, usage, self.now)
+        exchange.result.owned_usd += flight.owned_usd
 
     def _close(self, exchange: _VirtualExchange, met: bool | None) -> None:
         del self._exchanges[exchange.request]

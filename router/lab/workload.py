@@ -30,6 +30,7 @@ class Arrival:
     conversation: int | None = None
     # A later turn is sent this long after the answer before it. Its `at_s` is only an estimate.
     think_s: float | None = None
+    team: str = ""
 
 
 Workload = list[Arrival]

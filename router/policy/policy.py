@@ -13,6 +13,7 @@ from typing import Any
 from backends.types import EngineLoad, Quota, Usage
 from router.policy import probe, score, tuning
 from router.policy.deadlines import set_deadlines
+from router.policy.demand import Demand
 from router.policy.filter import back_at, filter_endpoints, refusal_for, worst_cost_usd
 from router.policy.hedge import Hedger
 from router.policy.model import snapshot
@@ -54,7 +55,8 @@ class Policy:
         # By model.
         self._conversations: defaultdict[str, Conversations] = defaultdict(Conversations)
         self._miss_penalties = MissPenalties()
-        self._peers = Peers(self._miss_penalties, self._conversations)
+        self._demand = Demand()
+        self._peers = Peers(self._miss_penalties, self._conversations, self._demand.shares)
         # By endpoint identity.
         self._saved: LruDict[str, snapshot.SavedEndpoint] = LruDict(_MAX_SAVED_ENDPOINTS)
         # What a request costs on its dearest backend, on average.
@@ -85,7 +87,7 @@ class Policy:
             if hedge := self._hedge(self._hedger.pop_due(), now):
                 yield hedge
         if self._queue.due_at <= now:
-            for request in self._queue.pop_due(now):
+            for request in self._queue.pop_due(now, self._demand.turn_of):
                 decision = self._place(request, now)
                 if decision.action != "hold":
                     yield decision
@@ -94,6 +96,8 @@ class Policy:
         self, request: Request, now: float, score_all: bool = False
     ) -> tuple[Decision, Ranking, Option | None]:
         """Filter, score, then send, hold or refuse. Nothing changes until `_place` acts on it."""
+        request.over_share = self._demand.is_over_share(request, self.settings, now)
+        request.miss_penalty = self._miss_penalties.of(request)
         ranking, rejected = self._rank(request, now, score_all)
         options, candidates = ranking.options, ranking.candidates + rejected
         if not options:
@@ -150,7 +154,6 @@ class Policy:
         if is_new:
             self._conversations[request.model].recognise(request, now, learn=will_run)
         set_deadlines(request)
-        request.miss_penalty = self._miss_penalties.of(request.budget)
         request.late = request.overdue = False
 
     def _place(self, request: Request, now: float) -> Decision:
@@ -158,6 +161,7 @@ class Policy:
         request.avoidable_miss |= ranking.has_choice and any(
             it.fits and not it.blocked for it in ranking.options
         )
+        self._demand.note_decision(decision, ranking.options, chosen, now)
         if chosen:
             decision.flight = self._open_flight(request, chosen, now, decision.reason == "probe")
             self._note_admission(decision.flight, chosen, ranking, now)
@@ -255,8 +259,9 @@ class Policy:
     def close(self, request: Request, met: bool | None) -> None:
         """End a request, after its flights. `met` is `None` if routing did not decide that."""
         self._queue.discard(request)
+        self._demand.stop_waiting(request)
         if request.avoidable_miss and request.runs_model and met is not None:
-            self._miss_penalties.learn(request.budget, met)
+            self._miss_penalties.learn(request, met)
 
     # The fleet
 
@@ -268,16 +273,20 @@ class Policy:
         )
         if known and (known.spec.kind, known.spec.identity) == (spec.kind, spec.identity):
             known.spec, known.health = spec, health
+            known.shares.healths[spec.name] = health
             self._endpoints[spec.name] = known
             return
         self.remove(spec.name)
-        endpoint = self._endpoints[spec.name] = EndpointModel(spec, health, -self._rng.random())
+        shares = self._demand.shares[spec.backend]
+        endpoint = EndpointModel(spec, health, shares, -self._rng.random())
+        self._endpoints[spec.name], shares.healths[spec.name] = endpoint, health
         if saved := self._saved.get(spec.identity):
             saved.apply(endpoint)
 
     def remove(self, name: str) -> None:
         """Stop choosing an endpoint. Its open flights can still be advanced and finished."""
         if endpoint := self._endpoints.pop(name, None):
+            del endpoint.shares.healths[name]
             self._save(endpoint)
 
     def observe_load(self, name: str, load: EngineLoad, now: float) -> None:
@@ -287,7 +296,7 @@ class Policy:
 
     def team_shares(self, now: float) -> list[TeamShare]:
         """The teams that have lately asked for owned capacity."""
-        return []
+        return self._demand.team_shares(now)
 
     # Other replicas, and restarts
 

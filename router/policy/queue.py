@@ -7,14 +7,20 @@ A request waits for one of two reasons:
             budgets. It leaves when there is room, even if that is too late for its own.
 
 Requests of one class that can use the same endpoints share a lane, most urgent first. Only the head
-of a lane is tried, so the cost of polling does not grow with the number waiting.
+of a lane is tried, so the cost of polling does not grow with the number waiting. A team that is
+over its share has lanes of its own, which come after the others.
+
+Each model has `max_queue` places. When they are all taken, the team with the most of them for its
+weight loses its newest.
 """
 
-from collections.abc import Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 from itertools import count
 from math import inf, log
+from operator import attrgetter
 
 from router.policy import tuning
 from router.policy.model import forecast as forecasts
@@ -34,12 +40,43 @@ class _Lane:
     needs_room: bool = False
 
 
+@dataclass(slots=True)
+class _Backlog:
+    """One model's waiting requests."""
+
+    by_team: dict[str, dict[Request, None]] = field(default_factory=dict)
+    size: int = 0
+
+    def is_crowded_by(self, team: str, settings: Settings) -> bool:
+        """Whether the queue is crowded, and the team has its weight's part of that or more."""
+        crowd = tuning.CROWDED_QUEUE_SHARE * settings.max_queue
+        if self.size < crowd:
+            return False
+        share = settings.weight(team) / sum(map(settings.weight, self.by_team.keys() | {team}))
+        return len(self.by_team.get(team, ())) >= share * crowd
+
+    def has_place_for(self, team: str, settings: Settings) -> bool:
+        if self.size < settings.max_queue:
+            return True
+        places = (len(self.by_team.get(team, ())) + 1) / settings.weight(team)
+        return places < self._places_per_weight(self.longest(settings), settings)
+
+    def longest(self, settings: Settings) -> str:
+        return max(self.by_team, key=lambda team: self._places_per_weight(team, settings))
+
+    def _places_per_weight(self, team: str, settings: Settings) -> float:
+        return len(self.by_team[team]) / settings.weight(team)
+
+
 class Queue:
     def __init__(self) -> None:
         # When `pop_due` next has a request.
         self.due_at = inf
         self._lanes: dict[Hashable, _Lane] = {}
-        self._places: dict[Request, tuple[Hashable, int]] = {}
+        self._places: dict[Request, tuple[Hashable, int, _Backlog]] = {}
+        self._backlogs: defaultdict[str, _Backlog] = defaultdict(_Backlog)
+        # They have lost their places to another team, and are to be decided again at once.
+        self._displaced: dict[Request, None] = {}
         self._tickets = count()
         # It grows with each admission. At 1, an overdue request goes next.
         self._overdue_credit = 0.0
@@ -48,13 +85,13 @@ class Queue:
         self, request: Request, ranking: Ranking, settings: Settings, now: float
     ) -> Decision | None:
         """Hold the request, or refuse it as the queue is full. `None` if it should be sent now."""
-        options, best, waiting = ranking.options, ranking.options[0], len(self._places)
-        has_place = request.was_held or waiting < settings.max_queue
+        options, best, backlog = ranking.options, ranking.options[0], self._backlogs[request.model]
         budget, ends_at = request.budget, overdue_at(request, settings)
         may_wait = settings.hold and not request.constraints.overrides_price
 
-        crowded = waiting >= tuning.CROWDED_QUEUE_SHARE * settings.max_queue
-        may_hold = may_wait and budget.may_hold and (request.was_held or not crowded)
+        crowded = backlog.is_crowded_by(request.team, settings)
+        has_place = request.was_held or backlog.has_place_for(request.team, settings)
+        may_hold = may_wait and budget.may_hold and has_place and (request.was_held or not crowded)
         if may_hold and now < ends_at and (hold_s := _hold_s(request, ranking, now)):
             return Decision(request, "hold", "held", hold_until=min(now + hold_s, ends_at))
         if best.blocked and (wait_s := _hopeless_wait_s(request, options, now)):
@@ -74,6 +111,9 @@ class Queue:
 
     def add(self, hold: Decision, options: list[Option], settings: Settings, now: float) -> None:
         request, budget = hold.request, hold.request.budget
+        backlog = self._backlogs[request.model]
+        if not request.was_held and backlog.size >= settings.max_queue:
+            self._displace(backlog.by_team[backlog.longest(settings)], now)
         request.was_held = True
         request.late = hold.reason == "queued" and _is_late(request, options, now)
         request.overdue = now >= overdue_at(request, settings)
@@ -82,8 +122,11 @@ class Queue:
                 if option.candidate.verdict == "no_quota":
                     option.endpoint.quota.reserve_for(request, now)
         endpoints = frozenset(option.endpoint for option in options)
-        lane = (endpoints, budget.class_name, budget.on_miss, hold.reason, request.late)
-        needs_room = any(it.forecast.queue_s or it.candidate.verdict == "full" for it in options)
+        team = request.team if request.over_share else None
+        lane = (endpoints, team, budget.class_name, budget.on_miss, hold.reason, request.late)
+        needs_room = any(
+            it.forecast.queue_s or it.candidate.verdict in ("full", "over_share") for it in options
+        )
         self.push(request, lane, hold.hold_until, needs_room, now)
 
     def note_admission(self, overdue: bool) -> None:
@@ -96,7 +139,10 @@ class Queue:
         """The request should leave by `until`. A time in the past only sets its place in line."""
         lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane())
         ticket = next(self._tickets)
-        self._places[request] = (key, ticket)
+        backlog = self._backlogs[request.model]
+        backlog.by_team.setdefault(request.team, {})[request] = None
+        backlog.size += 1
+        self._places[request] = (key, ticket, backlog)
         heappush(lane.entries, (until, ticket, request))
         lane.size += 1
         lane.needs_room = needs_room
@@ -110,8 +156,13 @@ class Queue:
 
     def discard(self, request: Request) -> None:
         if request not in self._places:
+            self._displaced.pop(request, None)
             return
-        key, _ = self._places.pop(request)
+        key, _, backlog = self._places.pop(request)
+        backlog.size -= 1
+        del backlog.by_team[request.team][request]
+        if not backlog.by_team[request.team]:
+            del backlog.by_team[request.team]
         lane = self._lanes[key]
         lane.size -= 1
         if not lane.size:
@@ -127,10 +178,15 @@ class Queue:
             if lane.needs_room:
                 lane.due_at = self.due_at = min(now, self.due_at)
 
-    def pop_due(self, now: float) -> Iterator[Request]:
-        """Take requests out in turn. A lane stops once one of its requests has been put back."""
+    def pop_due(self, now: float, turn_of: Callable[[Request], float]) -> Iterator[Request]:
+        """Take requests out in turn. A lane stops once one of its requests has been put back.
+
+        `turn_of` orders the teams: the lowest goes first.
+        """
+        while self._displaced:
+            yield self._displaced.popitem()[0]
         lanes = [lane for lane in self._lanes.values() if lane.due_at <= now]
-        lanes.sort(key=self._precedence)
+        lanes.sort(key=lambda lane: (turn_of(lane.entries[0][2]), self._precedence(lane)))
         for lane in lanes:
             lane.due_at = inf
             while lane.size and lane.due_at == inf:
@@ -139,6 +195,14 @@ class Queue:
                     self.discard(entry[2])
                     yield entry[2]
         self._update_due_at()
+
+    def _displace(self, requests: dict[Request, None], now: float) -> None:
+        newest = max(reversed(requests), key=attrgetter("arrived_at"))
+        self.discard(newest)
+        # As a newcomer it finds no place, so it spills or is refused.
+        newest.was_held = False
+        self._displaced[newest] = None
+        self.due_at = now
 
     def _precedence(self, lane: _Lane) -> tuple[bool, bool, float]:
         """Overdue requests if it is their turn, then those that can be in time, then the late."""
@@ -156,7 +220,8 @@ class Queue:
         return request in self._places and self._places[request][1] == ticket
 
     def _update_due_at(self) -> None:
-        self.due_at = min((lane.due_at for lane in self._lanes.values()), default=inf)
+        if not self._displaced:
+            self.due_at = min((lane.due_at for lane in self._lanes.values()), default=inf)
 
 
 def overdue_at(request: Request, settings: Settings) -> float:
@@ -230,9 +295,8 @@ def _should_queue(request: Request, ranking: Ranking, now: float) -> bool:
         return True
     allowed = tuning.LATE_MAX_INTERFERENCE_MISSES * request.miss_penalty
     delay_s = forecast.prefill_s + tuning.LATE_HEADROOM_S
-    return (
-        best.endpoint.interference.penalty(delay_s, forecast.added_step_s, now, allowed) >= allowed
-    )
+    penalty = best.endpoint.interference_with(request, delay_s, forecast.added_step_s, now, allowed)
+    return penalty >= allowed
 
 
 def _is_late(request: Request, options: list[Option], now: float) -> bool:

@@ -157,6 +157,6 @@ class SafePolicy(Policy):
             return Decision(request, "send", "policy_error", candidates, chosen)
         if all(candidate.verdict != "full" for candidate in candidates):
             return Decision(request, refusal_for(candidates), refusal_for(candidates), candidates)
-        if len(self._held) >= self.settings.max_queue:
+        if sum(it.model == request.model for it in self._held) >= self.settings.max_queue:
             return Decision(request, "overloaded", "overloaded", candidates)
         return Decision(request, "hold", "queued", candidates)

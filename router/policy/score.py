@@ -12,6 +12,7 @@ from math import inf, log2
 from operator import attrgetter, itemgetter
 
 from router.policy import tuning
+from router.policy.fairness import why_over_share
 from router.policy.filter import why_blocked
 from router.policy.model import forecast as forecasts
 from router.policy.model.conversations import Conversations
@@ -86,7 +87,7 @@ def rank(
     options = [_score(request, *it, unit_usd, now) for it in priced if it[0] == least_usd]
     dearer = priced[len(options) :]
     _add_eviction(request, options, priced[-1][1], conversations, unit_usd, now)
-    best_score = _add_interference(options, inf, now)
+    best_score = _add_interference(request, options, inf, now)
 
     by_preference = request.constraints.overrides_price
     if dearer and not (score_all or by_preference or options[0].forecast.queue_s):
@@ -97,7 +98,7 @@ def rank(
 
     others = [_score(request, *it, unit_usd, now) for it in dearer]
     _add_eviction(request, others, priced[-1][1], conversations, unit_usd, now)
-    _add_interference(others, best_score, now)
+    _add_interference(request, others, best_score, now)
     options = sorted(options + others, key=_by_score)
     if by_preference:
         options.sort(key=lambda option: _preference(request, option))
@@ -163,7 +164,8 @@ def _score(
     candidate = _candidate(request, endpoint, "", forecast.ttft_s, forecast.tpot_s, cost_usd, now)
     option = Option(endpoint, forecast, candidate, cost_usd, cost_usd / unit_usd)
     candidate.cached_tokens = cache.cached_tokens
-    if blocked := why_blocked(request, endpoint, now):
+    blocked = why_blocked(request, endpoint, now)
+    if blocked := blocked or why_over_share(request, endpoint, forecast, now):
         candidate.verdict, candidate.detail = blocked
         return option
 
@@ -239,7 +241,9 @@ def _tokens_lost(
     return new_tokens * share_without_time * price_factor
 
 
-def _add_interference(options: list[Option], best_score: float, now: float) -> float:
+def _add_interference(
+    request: Request, options: list[Option], best_score: float, now: float
+) -> float:
     """Interference takes the most CPU, so it is added only to options that could still win.
 
     Returns the best score, and leaves the options sorted.
@@ -249,8 +253,12 @@ def _add_interference(options: list[Option], best_score: float, now: float) -> f
         forecast = option.forecast
         if option.score < best_score:
             if forecast.sequences > 1:
-                option.interference = option.endpoint.interference.penalty(
-                    forecast.prefill_s, forecast.added_step_s, now, best_score - option.score
+                option.interference = option.endpoint.interference_with(
+                    request,
+                    forecast.prefill_s,
+                    forecast.added_step_s,
+                    now,
+                    best_score - option.score,
                 )
             if option.interference > tuning.NEGLIGIBLE_SCORE:
                 option.score += option.interference

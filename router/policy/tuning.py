@@ -87,6 +87,21 @@ QUOTA_RESERVATION_S = 1.0
 # After a bug in the policy, held requests are routed afresh this soon.
 REROUTE_AFTER_BUG_S = 0.1
 
+# Fairness
+
+SHARE_WINDOW_S = 10.0
+SHARE_BURST_S = 1.0
+USABLE_ENGINE_SHARE = 0.7
+TEAM_MEMORY_S = 60.0
+DENIED_FOR_S = 1.0
+TURN_FACTOR = 1.03
+SHARE_UPDATE_S, PROMPTLY_UPDATED_TEAMS = 0.1, 200
+MAX_SHARED_TEAMS = 32
+LATENCY_WAIT_SHARE = 0.25
+HEADROOM_WAIT_SHARE, HEADROOM_TPOT_SHARE = 0.6, 0.8
+HEADROOM_RISK = 0.01
+HEADROOM_DELAY_S, HEADROOM_SCORE = 0.2, 0.3
+
 # Hedge
 
 # The hedge budget starts with the cost of this many requests, and can save up this many.

@@ -43,8 +43,10 @@ class Settings:
     # Of what all traffic would cost on its dearest backend.
     hedge_share: float = 0.02
     prefix_cache: bool = True
-    # A team that is not listed has a weight of 1.
     team_weights: Mapping[str, float] = field(default_factory=dict)
+
+    def weight(self, team: str) -> float:
+        return self.team_weights.get(team, 1.0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +65,11 @@ class EndpointSpec:
     max_in_flight: int | None = None
     # A token limit that it cannot allow is lowered, and does not rule it out.
     clamps_max_tokens: bool = False
+
+    @property
+    def is_owned(self) -> bool:
+        """Whether it is the operator's own engine, of limited size, and not a provider's API."""
+        return self.kind in ("vllm", "tpu") or (self.kind == "openai" and not self.price.metered)
 
 
 class HealthView(Protocol):
@@ -166,6 +173,8 @@ class Request:
     last_prompt_bytes: int = 0
     # The same, but only if this prompt repeats all of that one's blocks.
     repeated_bytes: int = 0
+    # Its team asks for more than its share of one of its backends.
+    over_share: bool = False
     was_held: bool = False
     # It is queued, and can no longer meet its budget.
     late: bool = False
@@ -269,6 +278,8 @@ class Flight:
     work_at_first_token: Work = field(default=Work())
     # The batch's step count when it began to decode.
     started_step: float | None = None
+    # See `model/engine_time.py`. It is predicted at first, and corrected when the flight ends.
+    engine_s: float = 0.0
     # Once it has ended: its part of the time for which its endpoint was busy, and what that costs.
     busy_s: float = 0.0
     owned_usd: float = 0.0

@@ -26,13 +26,16 @@ class PeerLoad:
     tokens: float = 0.0
     # When their prefill will be done, which includes any wait behind this replica's.
     prefill_done_at: float = -inf
-    # The interference of each of PEER_PREFILLS_S with their requests.
+    # The interference of each of PEER_PREFILLS_S with their requests: with all of them, and with
+    # those of teams within their share.
     penalties: Sequence[float] = ()
+    within_share_penalties: Sequence[float] = ()
 
-    def interference(self, prefill_s: float) -> float:
+    def interference(self, prefill_s: float, with_all: bool) -> float:
         """Interpolated between the reported points."""
         low_s = low = 0.0
-        for high_s, high in zip(PEER_PREFILLS_S, self.penalties, strict=False):
+        penalties = self.penalties if with_all else self.within_share_penalties
+        for high_s, high in zip(PEER_PREFILLS_S, penalties, strict=False):
             if prefill_s < high_s:
                 return low + (high - low) * (prefill_s - low_s) / (high_s - low_s)
             low_s, low = high_s, high
@@ -61,6 +64,8 @@ class Batch:
         # Running totals: of this gateway's prompts, and of all the work done.
         self.sent_prefill = self.sent_attention = 0.0
         self.steps = 0.0
+        # This gateway's part of the time for which the engine has had work.
+        self.busy_s = 0.0
         self._prefill = self._attention = self._sequence_steps = self._context_steps = 0.0
         self._synced_at: float | None = None
 
@@ -142,7 +147,10 @@ class Batch:
         prefilling_s = (
             min(self.prefill_done_at - since, elapsed_s) if self.prefill_done_at > since else 0.0
         )
-        if not self.own:
+        if self.own:
+            external = self.external if self.external >= tuning.MIN_EXTERNAL_SEQUENCES else 0.0
+            self.busy_s += elapsed_s * self.own / (self.own + self.peers.sequences + external)
+        else:
             self._speed.decay_errors(elapsed_s)
         kept = exp(-elapsed_s / tuning.PREFILL_SHARE_WINDOW_S)
         self.prefill_share = kept * self.prefill_share + (1 - kept) * prefilling_s / elapsed_s

@@ -44,6 +44,18 @@ class CapacityEstimate:
         """Infinite while it is unknown."""
         return self.reported or (now < self._trusted_until and self.peak) or inf
 
+    @property
+    def last_limit(self) -> float:
+        """The limit as it was last seen, however long ago. Infinite if it never was."""
+        return self.reported or (self._trusted_until > -inf and self.peak) or inf
+
+    def has_room(self, level: float, spare: float, now: float) -> bool:
+        """Whether this level leaves `spare` free, or half the limit if that is less."""
+        limit = self.limit(now)
+        if limit < inf:
+            return level + min(spare, limit / 2) <= limit
+        return level <= max(self._assumed, tuning.CAPACITY_GROWTH_FACTOR * self.peak)
+
     def excess(self, level: float, engine_size: float, now: float) -> tuple[float, float]:
         """The chance that this level is over the limit, and by what share of the limit.
 

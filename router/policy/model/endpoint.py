@@ -6,9 +6,11 @@ from backends.types import EngineLoad, Usage
 from router.policy import tuning
 from router.policy.model.batch import Batch
 from router.policy.model.capacity import CapacityEstimate
+from router.policy.model.engine_time import EngineTime
 from router.policy.model.interference import Interference
 from router.policy.model.prefix_cache import PrefixCacheModel
 from router.policy.model.quota import QuotaModel
+from router.policy.model.shares import Shares
 from router.policy.model.speed import SpeedModel
 from router.policy.types import (
     PREFIX_BLOCK_BYTES,
@@ -16,20 +18,24 @@ from router.policy.types import (
     Flight,
     FlightStatus,
     HealthView,
+    Request,
     Work,
 )
 
 
 class EndpointModel:
-    def __init__(self, spec: EndpointSpec, health: HealthView, turn: float) -> None:
+    def __init__(self, spec: EndpointSpec, health: HealthView, shares: Shares, turn: float) -> None:
         self.spec = spec
         self.health = health
+        # All endpoints of a backend have the same.
+        self.shares = shares
         self.speed = SpeedModel(spec.kind)
         self.batch = Batch(self.speed)
-        self.interference = Interference(self.batch, self.speed)
+        self.interference = Interference(self.batch, self.speed, shares)
         self.prefix_cache = PrefixCacheModel(hosted=not self.speed.batches)
         self.slots = CapacityEstimate(tuning.ASSUMED_SEQUENCES)
         self.kv = CapacityEstimate(tuning.ASSUMED_KV_TOKENS)
+        self.engine_time = EngineTime(self.batch, self.speed, self.slots, self.kv)
         self.quota = QuotaModel()
         self.in_flight = 0
         # For round robin: among equal scores, the lowest turn is next.
@@ -52,6 +58,13 @@ class EndpointModel:
         batch.slots = self.slots.limit(now)
         batch.sync(now)
 
+    def interference_with(
+        self, request: Request, prefill_s: float, added_step_s: float, now: float, enough: float
+    ) -> float:
+        """A team within its share does not give way to the requests of those that are over."""
+        with_all = request.team in self.shares.over or not self.shares.over
+        return self.interference.penalty(prefill_s, added_step_s, now, enough, with_all)
+
     def queue_length(self, now: float) -> float:
         """How many requests wait inside the engine."""
         return max(len(self.batch.waiting), self.batch.sequences - self.slots.limit(now))
@@ -70,6 +83,8 @@ class EndpointModel:
     def open(self, flight: Flight, now: float) -> None:
         request, forecast = flight.request, flight.forecast
         self.batch.add(flight, now)
+        self.engine_time.open(flight)
+        self.shares.charge(request.team, flight.engine_s, now)
         if self.speed.batches:
             self.interference.protect(flight)
         in_blocks = len(request.prefix_blocks) * PREFIX_BLOCK_BYTES / max(request.prompt_bytes, 1)
@@ -114,6 +129,9 @@ class EndpointModel:
         flight.ended = True
         try:
             self.sync(now)
+            predicted_s = flight.engine_s
+            self.engine_time.finish(flight, status, usage)
+            self.shares.correct(flight.request.team, flight.engine_s - predicted_s, now)
             if status == "completed":
                 self._learn_from_answer(flight, usage, now)
             elif status == "unsent":

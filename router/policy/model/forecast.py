@@ -60,6 +60,12 @@ def rough_times(
 
 def risk_when_idle(request: Request, speed: SpeedModel, forecast: Forecast, now: float) -> float:
     """The risk of a miss if the endpoint had nothing else to do."""
+    ttft_s, step_s = idle_times(request, speed, forecast)
+    return _risk(request, speed, now, ttft_s, Forecast(step_s=step_s, tpot_s=step_s))
+
+
+def idle_times(request: Request, speed: SpeedModel, forecast: Forecast) -> tuple[float, float]:
+    """TTFT and TPOT if the endpoint had nothing else to do."""
     weights = speed.weights
     step_s = weights.steps + weights.sequences + weights.context * request.input_tokens
     ttft_s = (
@@ -68,7 +74,7 @@ def risk_when_idle(request: Request, speed: SpeedModel, forecast: Forecast, now:
         + weights.attention * forecast.work.attention
         + step_s
     )
-    return _risk(request, speed, now, ttft_s, Forecast(step_s=step_s, tpot_s=step_s))
+    return ttft_s, step_s
 
 
 def risk_if_sent_at(request: Request, speed: SpeedModel, forecast: Forecast, at: float) -> float:

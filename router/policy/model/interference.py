@@ -4,6 +4,9 @@ Most misses are caused by a later request, whose prefill stops every stream for 
 flights are kept in a heap, by the latest time at which their decoding can resume and still be safe.
 That time only moves later as an answer advances. So an entry is refreshed only when a prefill would
 run past it, and a decision looks at few flights however many are running.
+
+Flights of teams that are over their share have a heap of their own, as the other teams do not
+give way to them.
 """
 
 from heapq import heapify, heappop, heappush
@@ -13,40 +16,69 @@ from math import inf
 from router.policy import tuning
 from router.policy.deadlines import overrun_risk, resume_by
 from router.policy.model.batch import Batch
+from router.policy.model.shares import Shares
 from router.policy.model.speed import SpeedModel
 from router.policy.types import Flight
 
+_Heap = list[tuple[float, int, Flight]]
+
 
 class Interference:
-    def __init__(self, batch: Batch, speed: SpeedModel) -> None:
+    def __init__(self, batch: Batch, speed: SpeedModel, shares: Shares) -> None:
         self._batch = batch
         self._speed = speed
-        self._heap: list[tuple[float, int, Flight]] = []
+        self._shares = shares
+        self._within_share: _Heap = []
+        self._over_share: _Heap = []
+        # The teams whose flights are in the second heap.
+        self._over = shares.over
         self._order = count()
 
     def protect(self, flight: Flight) -> None:
         request = flight.request
         if request.first_token_by == request.last_token_by == request.tpot_s == inf:
             return
-        if len(self._heap) > 2 * self._batch.own + 16:
-            self._heap = [entry for entry in self._heap if not entry[2].ended]
-            heapify(self._heap)
-        heappush(self._heap, (flight.sent_at, next(self._order), flight))
+        if len(self._within_share) + len(self._over_share) > 2 * self._batch.own + 16:
+            self._rebuild()
+        heap = self._over_share if request.team in self._over else self._within_share
+        heappush(heap, (flight.sent_at, next(self._order), flight))
 
-    def penalty(self, prefill_s: float, added_step_s: float, now: float, enough: float) -> float:
+    def penalty(
+        self, prefill_s: float, added_step_s: float, now: float, enough: float, with_all: bool
+    ) -> float:
         """The score of the misses to expect from this prefill, and from steps this much longer.
 
-        Counting stops at `enough`.
+        Counting stops at `enough`. Without `with_all`, it leaves out teams over their share.
         """
         peers = self._batch.peers
-        penalty = peers.interference(prefill_s) if peers.penalties else 0.0
-        return penalty + self.own_penalty(prefill_s, added_step_s, now, enough - penalty)
+        penalty = peers.interference(prefill_s, with_all) if peers.penalties else 0.0
+        return penalty + self.own_penalty(prefill_s, added_step_s, now, enough - penalty, with_all)
 
     def own_penalty(
-        self, prefill_s: float, added_step_s: float, now: float, enough: float = inf
+        self, prefill_s: float, added_step_s: float, now: float, enough: float, with_all: bool
     ) -> float:
         """The part of the penalty that is for this replica's requests."""
-        heap, batch, speed = self._heap, self._batch, self._speed
+        if self._over is not self._shares.over:
+            self._rebuild()
+        penalty = self._penalty(self._within_share, prefill_s, added_step_s, now, enough)
+        if with_all and self._over_share:
+            left = enough - penalty
+            penalty += self._penalty(self._over_share, prefill_s, added_step_s, now, left)
+        return penalty
+
+    def _rebuild(self) -> None:
+        """Drop the flights that have ended, and put each of the others in its team's heap."""
+        over = self._over = self._shares.over
+        entries = [it for it in self._within_share + self._over_share if not it[2].ended]
+        self._within_share = [it for it in entries if it[2].request.team not in over]
+        self._over_share = [it for it in entries if it[2].request.team in over]
+        heapify(self._within_share)
+        heapify(self._over_share)
+
+    def _penalty(
+        self, heap: _Heap, prefill_s: float, added_step_s: float, now: float, enough: float
+    ) -> float:
+        batch, speed = self._batch, self._speed
         step_s = batch.step_s() * speed.tpot_error.factor(tuning.INTERFERENCE_MARGIN_SCALES)
         slower_step_s = step_s + added_step_s
         margin = speed.ttft_error.factor(tuning.INTERFERENCE_MARGIN_SCALES)

@@ -7,6 +7,7 @@ are a stored format: replicas of different releases read each other's reports.
 from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import count
+from math import inf
 from typing import Annotated, Any, Literal
 from zlib import crc32
 
@@ -19,9 +20,11 @@ from router.policy.model.conversations import Conversations, LastTurn
 from router.policy.model.endpoint import EndpointModel
 from router.policy.model.miss_penalty import MissPenalties
 from router.policy.model.quota import RateLimit
+from router.policy.model.shares import Shares, TeamReport
 from router.policy.types import EndpointSpec, Request
 
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e300)]
+_Harm = Annotated[list[float], msgspec.Meta(min_length=7, max_length=7)]
 
 
 class _QuotaReport(msgspec.Struct):
@@ -36,7 +39,7 @@ class _LoadReport(msgspec.Struct):
     tokens: _Amount
     backlog_s: _Amount
     # The interference of each of PEER_PREFILLS_S with this replica's running requests.
-    harm: Annotated[list[float], msgspec.Meta(min_length=7, max_length=7)]
+    harm: _Harm
     # Running totals of the prompts that it has sent.
     prefill: _Amount
     attention: _Amount
@@ -45,6 +48,8 @@ class _LoadReport(msgspec.Struct):
     prompts: tuple[_Amount, _Amount, _Amount] = (0, 0, 0)
     # See `_fingerprint`.
     fingerprint: int = -1
+    # As `harm`, for teams within their share. It is left out while no team is over.
+    within_share_harm: _Harm | None = None
 
 
 class _Use(msgspec.Struct, array_like=True):
@@ -65,12 +70,18 @@ class _ReplicaReport(msgspec.Struct):
     steps: dict[str, float]
     # The latest ones. Each is repeated for a while, as a reader may skip a report.
     uses: list[_Use] = []
+    # By backend, then by team.
+    teams: dict[str, dict[str, TeamReport]] = {}
 
 
 class Peers:
     def __init__(
-        self, miss_penalties: MissPenalties, conversations: Mapping[str, Conversations]
+        self,
+        miss_penalties: MissPenalties,
+        conversations: Mapping[str, Conversations],
+        shares: Mapping[str, Shares],
     ) -> None:
+        self._shares = shares
         self._miss_penalties = miss_penalties
         self._reports: dict[str, _ReplicaReport] = {}
         self._heard_at: dict[str, float] = {}
@@ -90,8 +101,9 @@ class Peers:
     def export(self, endpoints: Mapping[str, EndpointModel], now: float) -> dict[str, Any]:
         loads = {name: _describe(endpoint, now) for name, endpoint in endpoints.items()}
         uses = [use for at, use in self._uses if at > now - tuning.SHARE_USE_FOR_S]
+        teams = {name: shares.export(now) for name, shares in self._shares.items() if shares.teams}
         report: dict[str, Any] = msgspec.to_builtins(
-            _ReplicaReport(1, loads, dict(self._miss_penalties.own_steps), uses)
+            _ReplicaReport(1, loads, dict(self._miss_penalties.own_steps), uses, teams)
         )
         return report
 
@@ -124,6 +136,8 @@ class Peers:
             for class_name, total in report.steps.items():
                 if step := total - before.get(class_name, 0.0):
                     self._miss_penalties.move(class_name, step)
+        for backend, shares in self._shares.items():
+            shares.merge([report.teams.get(backend, {}) for report in reports.values()], now)
         # All reports are passed in whenever one is new. An unchanged one keeps its first time.
         heard_at = self._heard_at = {
             peer: self._heard_at[peer] if report == self._reports.get(peer) else now
@@ -142,7 +156,8 @@ class Peers:
                 sum(load.sequences for load in loads),
                 sum(load.tokens for load in loads),
                 max(prefill_done_at, default=now),
-                [sum(penalties) for penalties in zip(*(load.harm for load in loads), strict=True)],
+                _added_up([load.harm for load in loads]),
+                _added_up([load.within_share_harm or load.harm for load in loads]),
             )
         self._reports = reports
 
@@ -154,13 +169,23 @@ def _describe(endpoint: EndpointModel, now: float) -> _LoadReport:
         batch.own,
         max(batch.own_tokens, 0.0),
         max(batch.prefill_done_at - now, 0.0),
-        [endpoint.interference.own_penalty(prefill_s, 0.0, now) for prefill_s in PEER_PREFILLS_S],
+        _harm(endpoint, True, now),
         batch.sent_prefill,
         batch.sent_attention,
         (_quota(endpoint.quota.tokens, now), _quota(endpoint.quota.requests, now)),
         endpoint.prefix_cache.own_sent,
         _fingerprint(endpoint.spec),
+        _harm(endpoint, False, now) if endpoint.shares.over else None,
     )
+
+
+def _harm(endpoint: EndpointModel, with_all: bool, now: float) -> list[float]:
+    penalty = endpoint.interference.own_penalty
+    return [penalty(prefill_s, 0.0, now, inf, with_all) for prefill_s in PEER_PREFILLS_S]
+
+
+def _added_up(harms: list[list[float]]) -> list[float]:
+    return [sum(penalties) for penalties in zip(*harms, strict=True)]
 
 
 def _fingerprint(spec: EndpointSpec) -> int:

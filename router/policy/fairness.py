@@ -1,0 +1,85 @@
+"""Fairness: a team that asks for more than its share of a backend gives way to the other teams.
+
+An engine cannot take back a request that it has begun, so order in the queue is not enough. A team
+that is over its share is kept off an endpoint, and so spills or waits, for either of two reasons:
+
+    turn      another team that is over its share has had less for its weight, and wants more.
+    headroom  its request would leave too little for the next one of a team within its share.
+
+Neither holds while it gets less than its assured part, so a tight budget cannot shut others out.
+"""
+
+from math import ceil, inf, log
+
+from router.policy import tuning
+from router.policy.budget import STANDARD_TPOT_S, STANDARD_TTFT_S
+from router.policy.model.endpoint import EndpointModel
+from router.policy.model.forecast import idle_times
+from router.policy.model.shares import Needs, Team
+from router.policy.types import Forecast, Request
+
+
+def why_over_share(
+    request: Request, endpoint: EndpointModel, forecast: Forecast, now: float
+) -> tuple[str, str] | None:
+    shares = endpoint.shares
+    if request.team not in shares.over or not request.runs_model:
+        return None
+    team = shares.teams[request.team]
+    team.fade(now)
+    is_owed = team.served_per_weight_s < shares.assured_s
+    if not is_owed and _is_anothers_turn(team, shares.next_in_turn, now):
+        return "over_share", "its team is over its share, and it is another team's turn"
+    if is_owed and not endpoint.batch.backlog_s(now) and not forecast.queue_s:
+        return None
+    if shares.needs and not _leaves_headroom(endpoint, forecast, shares.needs, now):
+        return "over_share", "its team is over its share, and the room is kept for other teams"
+    return None
+
+
+def needs_of(request: Request, endpoint: EndpointModel, forecast: Forecast) -> Needs | None:
+    """What the request needs of the endpoint. `None` if even an idle one would be too slow."""
+    budget = request.budget
+    idle_ttft_s, idle_tpot_s = idle_times(request, endpoint.speed, forecast)
+    ttft_s, tpot_s = budget.ttft_s or inf, budget.tpot_s or inf
+    if request.tpot_from is not None:
+        ttft_s, tpot_s = budget.ttft_s or STANDARD_TTFT_S, budget.tpot_s or STANDARD_TPOT_S
+    if budget.latency_s:
+        # Part of the slack is for the wait, and the rest for slower steps.
+        tokens = request.output_tokens
+        slack_s = budget.latency_s - idle_ttft_s - tokens * idle_tpot_s
+        wait_s = tuning.LATENCY_WAIT_SHARE * slack_s
+        ttft_s = min(ttft_s, idle_ttft_s + wait_s)
+        tpot_s = min(tpot_s, idle_tpot_s + (slack_s - wait_s) / tokens)
+    if ttft_s <= idle_ttft_s or tpot_s <= idle_tpot_s:
+        return None
+    return Needs(ttft_s - idle_ttft_s, tpot_s, request.input_tokens + request.output_tokens)
+
+
+def _is_anothers_turn(team: Team, next_in_turn: list[Team], now: float) -> bool:
+    for other in next_in_turn:
+        other.fade(now)
+        if team.served_per_weight_s > tuning.TURN_FACTOR * other.served_per_weight_s:
+            return True
+    return False
+
+
+def _leaves_headroom(endpoint: EndpointModel, forecast: Forecast, needs: Needs, now: float) -> bool:
+    wait_s = endpoint.batch.backlog_s(now) + forecast.prefill_s + endpoint.unexplained_wait_s(now)
+    if wait_s > tuning.HEADROOM_WAIT_SHARE * needs.wait_s:
+        return False
+    if forecast.tpot_s > tuning.HEADROOM_TPOT_SHARE * needs.tpot_s:
+        return False
+    # Slots that come free are taken by the other teams at about their part of the load. So the
+    # chance that they take all of N spare ones is that part to the power of N.
+    within_share = min(max(endpoint.shares.within_share, 1e-3), tuning.USABLE_ENGINE_SHARE)
+    spare = ceil(log(tuning.HEADROOM_RISK) / log(within_share))
+    kv_tokens = forecast.tokens + tuning.KV_GROWTH_TOKENS * forecast.sequences
+    if not (
+        endpoint.slots.has_room(forecast.sequences, spare, now)
+        and endpoint.kv.has_room(kv_tokens, spare * needs.kv_tokens, now)
+    ):
+        return False
+    delay_s, allowed = forecast.prefill_s + tuning.HEADROOM_DELAY_S, tuning.HEADROOM_SCORE
+    interference = endpoint.interference
+    return interference.penalty(delay_s, forecast.added_step_s, now, allowed, False) < allowed

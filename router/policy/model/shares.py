@@ -1,0 +1,241 @@
+"""How much of one backend's engine time each team asks for and gets, and who is over its share.
+
+Amounts are in seconds of engine time, and fade over SHARE_WINDOW_S. So an engine's worth of load
+comes to SHARE_WINDOW_S, and what a team did a minute ago neither counts against it nor for it.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from heapq import nlargest, nsmallest
+from math import exp, inf
+from operator import attrgetter
+from typing import NamedTuple
+
+import msgspec
+
+from router.policy import tuning
+from router.policy.types import HealthView
+
+
+class Needs(NamedTuple):
+    """What an engine must have to spare for a team's next request to meet its budget."""
+
+    # The longest wait behind other prefills, and the slowest TPOT.
+    wait_s: float = inf
+    tpot_s: float = inf
+    kv_tokens: float = 0.0
+
+    def merged(self, other: "Needs") -> "Needs":
+        return Needs(
+            min(self.wait_s, other.wait_s),
+            min(self.tpot_s, other.tpot_s),
+            max(self.kv_tokens, other.kv_tokens),
+        )
+
+
+class TeamReport(msgspec.Struct, array_like=True):
+    """One replica's part of a team, as it tells the others."""
+
+    demand_s: float = 0.0
+    served_s: float = 0.0
+    wants_more: bool = False
+    # JSON has no infinity, so each of `Needs` is at most _NO_LIMIT.
+    needs: tuple[float, float, float] = (inf, inf, 0.0)
+
+
+_NO_LIMIT = 1e9
+
+
+@dataclass(slots=True, eq=False)
+class Team:
+    name: str
+    weight: float
+    updated_at: float
+    seen_at: float = -inf
+    # Of requests that are waiting in the gateway, which does not fade; and of all the others.
+    waiting_s: float = 0.0
+    asked_s: float = 0.0
+    served_s: float = 0.0
+    # Counted as served, so that a team that was idle has no claim to catch up.
+    forgone_s: float = 0.0
+    # When one of its requests last had to wait or to spill.
+    denied_at: float = -inf
+    # Of its requests in this period of TEAM_MEMORY_S / 2, and in the one before.
+    needs: Needs = field(default=Needs())
+    earlier_needs: Needs = field(default=Needs())
+    # The sum over the other replicas.
+    peers: TeamReport = field(default_factory=TeamReport)
+    is_over: bool = False
+
+    def fade(self, now: float) -> None:
+        if now > self.updated_at:
+            kept = exp((self.updated_at - now) / tuning.SHARE_WINDOW_S)
+            self.asked_s *= kept
+            self.served_s *= kept
+            self.forgone_s *= kept
+            self.updated_at = now
+
+    @property
+    def demand_s(self) -> float:
+        return self.waiting_s + self.asked_s + self.peers.demand_s
+
+    @property
+    def served_per_weight_s(self) -> float:
+        return (self.served_s + self.forgone_s + self.peers.served_s) / self.weight
+
+    def was_denied(self, now: float) -> bool:
+        return now < self.denied_at + tuning.DENIED_FOR_S
+
+
+class Shares:
+    def __init__(self) -> None:
+        # Of the backend's endpoints, by name.
+        self.healths: dict[str, HealthView] = {}
+        self.weights: Mapping[str, float] = {}
+        # Those that have asked within TEAM_MEMORY_S.
+        self.teams: dict[str, Team] = {}
+        # `update` sets the rest. The names of the teams that are over their share:
+        self.over: frozenset[str] = frozenset()
+        # The two of those that have had least and want more. One may be the team that asks.
+        self.next_in_turn: list[Team] = []
+        # What the other teams need, or `None` if there are none, and their part of the capacity.
+        self.needs: Needs | None = None
+        self.within_share = 0.0
+        # For each unit of weight: what a team can count on, and the demand that is over its share.
+        self.assured_s = 0.0
+        self._fair_s = inf
+        self._update_at = self._rotate_at = -inf
+        # The teams in the other replicas' reports.
+        self._reported: set[str] = set()
+
+    def team(self, name: str, now: float) -> Team:
+        """The team, which is about to ask for more."""
+        if not (team := self.teams.get(name)):
+            team = self.teams[name] = Team(name, self.weights.get(name, 1.0), now)
+            if len(self.teams) <= tuning.PROMPTLY_UPDATED_TEAMS:
+                self._update_at = now
+        team.seen_at = now
+        team.fade(now)
+        return team
+
+    def charge(self, name: str, engine_s: float, now: float) -> None:
+        if team := self.teams.get(name):
+            team.fade(now)
+            team.served_s = max(team.served_s + engine_s, 0.0)
+
+    def correct(self, name: str, extra_s: float, now: float) -> None:
+        """A request took this much more than was predicted."""
+        if team := self.teams.get(name):
+            self.charge(name, extra_s, now)
+            team.asked_s = max(team.asked_s + extra_s, 0.0)
+
+    def update(self, now: float, grown: Team | None = None) -> None:
+        """Work out who is over its share: now and then, and at once if `grown` may have become so.
+
+        A share is a weighted max-min share of the usable capacity. While less than that is asked
+        for, it is the team's weight's part of the demand, so that a flood is seen as it begins.
+        """
+        has_grown = grown and not grown.is_over and self._exceeds_share(grown)
+        if now < self._update_at and not has_grown:
+            return
+        self._forget(now)
+        teams = self.teams.values()
+        batches = 1 + len(teams) / tuning.PROMPTLY_UPDATED_TEAMS
+        self._update_at = now + tuning.SHARE_UPDATE_S * batches
+        for team in teams:
+            team.fade(now)
+            team.weight = self.weights.get(team.name, 1.0)
+        total_weight = sum(team.weight for team in teams) or 1.0
+        engines = sum(health.limit(now) != 0 for health in self.healths.values())
+        capacity_s = tuning.SHARE_WINDOW_S * max(engines, 1)
+        usable_s = tuning.USABLE_ENGINE_SHARE * capacity_s
+        self.assured_s = usable_s / total_weight
+        mean_s = sum(team.demand_s for team in teams) / total_weight
+        self._fair_s = min(mean_s, _max_min_s(teams, usable_s)) if len(teams) > 1 else inf
+
+        self._mark_over(now)
+        within = [team for team in teams if not team.is_over]
+        self.within_share = sum(team.demand_s for team in within) / capacity_s
+        self.needs = _all_needs(within) if self.over and within else None
+
+    def export(self, now: float) -> dict[str, TeamReport]:
+        """This replica's part of its busiest teams."""
+        self.update(now)
+        own = (it for it in self.teams.values() if now < it.seen_at + tuning.TEAM_MEMORY_S)
+        reports = {}
+        for team in nlargest(tuning.MAX_SHARED_TEAMS, own, key=attrgetter("demand_s")):
+            team.fade(now)
+            wait_s, tpot_s, kv_tokens = team.needs.merged(team.earlier_needs)
+            reports[team.name] = TeamReport(
+                max(team.waiting_s + team.asked_s, 0.0),
+                team.served_s,
+                team.was_denied(now),
+                (min(wait_s, _NO_LIMIT), min(tpot_s, _NO_LIMIT), kv_tokens),
+            )
+        return reports
+
+    def merge(self, peers: Iterable[Mapping[str, TeamReport]], now: float) -> None:
+        """Replace what is known of the other replicas."""
+        sums: dict[str, TeamReport] = {}
+        for reports in peers:
+            for name, report in reports.items():
+                total = sums.setdefault(name, TeamReport())
+                total.demand_s += report.demand_s
+                total.served_s += report.served_s
+                total.wants_more |= report.wants_more
+                total.needs = Needs(*total.needs).merged(Needs(*report.needs))
+        for name in self._reported - sums.keys():
+            self.teams[name].peers = TeamReport()
+        self._reported = set(sums)
+        for name, total in sums.items():
+            if name not in self.teams:
+                self.teams[name] = Team(name, self.weights.get(name, 1.0), now)
+            self.teams[name].peers = total
+
+    def _exceeds_share(self, team: Team) -> bool:
+        # A burst is allowed for only on the way up, so that a team does not flap at the limit.
+        burst_s = 0.0 if team.is_over else tuning.SHARE_BURST_S
+        return team.demand_s > team.weight * self._fair_s + burst_s
+
+    def _mark_over(self, now: float) -> None:
+        over = [team for team in self.teams.values() if self._exceeds_share(team)]
+        names = frozenset(team.name for team in over)
+        if names != self.over:
+            least_s = min((it.served_per_weight_s for it in over if it.is_over), default=0.0)
+            start_s = max(least_s, self.assured_s)
+            for team in over:
+                if not team.is_over:
+                    team.forgone_s += max(start_s - team.served_per_weight_s, 0.0) * team.weight
+            for team in self.teams.values():
+                team.is_over = team.name in names
+            self.over = names
+        wanting = (team for team in over if team.was_denied(now) or team.peers.wants_more)
+        self.next_in_turn = nsmallest(2, wanting, key=attrgetter("served_per_weight_s"))
+
+    def _forget(self, now: float) -> None:
+        if now < self._rotate_at:
+            return
+        self._rotate_at = now + tuning.TEAM_MEMORY_S / 2
+        for team in list(self.teams.values()):
+            team.earlier_needs, team.needs = team.needs, Needs()
+            is_idle = now > team.seen_at + tuning.TEAM_MEMORY_S and not team.waiting_s
+            if is_idle and team.name not in self._reported:
+                del self.teams[team.name]
+
+
+def _max_min_s(teams: Iterable[Team], capacity_s: float) -> float:
+    """The most that a unit of weight gets, if what the lighter teams leave goes to the others."""
+    by_demand = sorted(teams, key=lambda team: team.demand_s / team.weight)
+    weight = sum(team.weight for team in by_demand)
+    for team in by_demand:
+        if team.demand_s / team.weight * weight > capacity_s:
+            return capacity_s / weight
+        capacity_s -= team.demand_s
+        weight -= team.weight
+    return inf
+
+
+def _all_needs(teams: Iterable[Team]) -> Needs:
+    needs = [it for team in teams for it in (team.needs, team.earlier_needs, team.peers.needs)]
+    waits_s, tpots_s, kv_tokens = zip(*needs, strict=True)
+    return Needs(min(waits_s), min(tpots_s), max(kv_tokens))
