@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -50,6 +51,8 @@ class Gateway:
         # Requests that have been let in, from their first byte; and those being dispatched.
         self.in_flight = 0
         self.exchanges: set[Exchange] = set()
+        # The same requests by their key's name, which a reload or a rotation keeps.
+        self.in_flight_by_key: Counter[str] = Counter()
         # The size of those requests' bodies, as far as they have arrived.
         self.held_body_bytes = 0
         self.draining = False

@@ -3,13 +3,21 @@
 With no keys set, only cross-site requests are refused.
 """
 
-import hashlib
 import ipaddress
+from datetime import UTC, datetime
 from urllib.parse import urlsplit
 
 from router.api.asgi import RequestHeaders
-from router.config.schema import Config, KeyConfig
+from router.config.keys import UTC_FORMAT, KeyConfig, hash_key
+from router.config.schema import Config
 from router.errors import ApiError
+
+
+class KeyExpired(ApiError):
+    def __init__(self, key_name: str, expires: datetime) -> None:
+        message = f"The key expired at {expires:{UTC_FORMAT}}. Ask for a new one."
+        super().__init__(401, code="expired_api_key", message=message)
+        self.key_name = key_name
 
 
 class Access:
@@ -17,13 +25,17 @@ class Access:
 
     def __init__(self, config: Config) -> None:
         # Keys are looked up by hash, to prevent timing attacks.
-        self._keys = {key.digest: (name, key) for name, key in config.keys.items()}
+        self._keys = {
+            sha256: (name, key) for name, key in config.keys.items() for sha256 in key.hashes
+        }
+        # Not `self._keys`, which is empty if the only key's file has never been readable.
+        self._needs_key = bool(config.keys)
         self._server = config.server
         self._hosts = {name.lower() for name in config.server.allowed_hosts}
 
     def authenticate(self, headers: RequestHeaders) -> tuple[str, KeyConfig | None]:
         """The caller's key and its name. Both are empty where no keys are set."""
-        if not self._keys:
+        if not self._needs_key:
             self._refuse_other_sites(headers)
             return "", None
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
@@ -32,10 +44,18 @@ class Access:
         if not (tokens := [token.strip() for token in given if token.strip()]):
             message = "Send a key in the header `Authorization: Bearer KEY` or `x-api-key: KEY`."
             raise ApiError(401, "missing_api_key", message)
+        expired = None
         for token in tokens:
-            if found := self._keys.get(hashlib.sha256(token).digest()):
-                return found
-        raise ApiError(401, "invalid_api_key", "The key is not one of this gateway's `keys`.")
+            if found := self._keys.get(hash_key(token)):
+                name, key = found
+                if not key.expires or datetime.now(UTC) < key.expires:
+                    return found
+                expired = KeyExpired(name, key.expires)
+        message = "The key is not one of this gateway's `keys`."
+        raise expired or ApiError(401, "invalid_api_key", message)
+
+    def is_key(self, text: str) -> bool:
+        return hash_key(text.encode()) in self._keys
 
     def require_admin(self, headers: RequestHeaders) -> None:
         _, key = self.authenticate(headers)

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from backends.payload import Payload
+from router.api.key_classes import default_class, enforce_limits, require_class
 from router.api.openrouter import MaxPrice, Provider
 from router.api.overrides import Routing
-from router.config.schema import Config, KeyConfig, ModelConfig, Restrictions, suggest
+from router.config.classes import Restrictions
+from router.config.schema import Config, KeyConfig, ModelConfig, suggest
 from router.errors import invalid
 from router.policy.budget import Budget
 from router.policy.types import Constraints
@@ -21,24 +24,30 @@ class BudgetResolver:
         self._models = models
 
     def resolve(
-        self, overrides: Routing, provider: Provider, key: KeyConfig | None, model_class: str | None
+        self,
+        overrides: Routing,
+        provider: Provider,
+        key: KeyConfig | None,
+        model_class: str | None,
+        payload: Payload,
     ) -> tuple[Budget, Constraints]:
-        key_class = key.class_ if key else None
-        name = (
-            (key_class or model_class or "standard")
-            if overrides.class_ is None
-            else overrides.class_
-        )
+        name = default_class(key, model_class) if overrides.class_ is None else overrides.class_
+        allowed = key.classes if key else None
         if name not in self.classes:
             raise invalid(
-                f"There is no class {name[:64]!r}; {suggest(name[:64], self.classes)}",
+                f"There is no class {name[:64]!r}; {suggest(name[:64], allowed or self.classes)}",
                 "routing.class",
                 "class_not_found",
             )
-        # A request may override its own class, but not its key or its key's class.
+        # A request may override its own class, but not its key or its key's classes.
         fixed: list[Restrictions] = [key] if key else []
-        if key_class:
-            fixed.append(self.classes[key_class])
+        if key and key.class_:
+            fixed.append(self.classes[key.class_])
+        if allowed:
+            require_class(name, allowed)
+            if overrides.latency_ms or overrides.ttft_ms or overrides.tpot_ms:
+                enforce_limits(overrides, [self._budgets[it] for it in allowed], payload)
+            fixed.append(self.classes[name])
         self._require_backends(overrides, provider, key, fixed)
         return self._budget(name, overrides, fixed), self._constraints(
             name, overrides, provider, fixed

@@ -8,18 +8,18 @@ from typing import Self
 
 from starlette.types import Receive, Scope, Send
 
-from router.api.access import Access
+from router.api.access import Access, KeyExpired
 from router.api.asgi import RequestHeaders, request_id
 from router.api.budgets import BudgetResolver
 from router.api.chat_reply import ChatReply
 from router.api.messages.reply import MessagesReply
-from router.api.models import fallbacks_for, find_model, only_model
+from router.api.models import fallbacks_for, find_model, name_for_log, only_model
 from router.api.openrouter import read_provider
 from router.api.overrides import add_header_overrides, read_body_overrides
 from router.api.responses.reply import ResponsesReply
 from router.api.translation.tools import ignore_hosted_tools
 from router.api.upload import Upload
-from router.config.schema import Config
+from router.config.schema import Config, KeyConfig
 from router.dispatch.exchange import Exchange
 from router.errors import ApiError
 from router.gateway import Gateway, shutting_down
@@ -45,6 +45,14 @@ class CallerRules:
         return self
 
 
+@dataclass(slots=True)
+class _Parsed:
+    """What is known of a request so far, for the log if it is refused."""
+
+    key_name: str = ""
+    asked_model: str = ""
+
+
 @dataclass
 class CompletionRoute:
     gateway: Gateway
@@ -54,34 +62,38 @@ class CompletionRoute:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gateway, headers = self.gateway, dict(scope["headers"])
         reply = self.new_reply(scope, send, request_id(headers))
-        upload = Upload(gateway, receive)
+        upload, parsed = Upload(gateway, receive), _Parsed()
         gateway.in_flight += 1
         try:
-            exchange = await self._parse(headers, upload, reply)
+            exchange = await self._parse(headers, upload, reply, parsed)
         except ApiError as error:
-            gateway.telemetry.request_refused(reply.request_id, error)
+            self._log_refusal(reply.request_id, error, parsed)
             await reply.refuse(error)
         else:
             await self._answer(exchange, reply)
         finally:
             gateway.in_flight -= 1
+            if parsed.key_name:
+                gateway.in_flight_by_key[parsed.key_name] -= 1
             upload.release()
 
-    async def _parse(self, headers: RequestHeaders, upload: Upload, reply: ApiReply) -> Exchange:
+    async def _parse(
+        self, headers: RequestHeaders, upload: Upload, reply: ApiReply, parsed: _Parsed
+    ) -> Exchange:
         """Check the key and the limits, read the body, and resolve the model and the budget."""
         gateway, limits, arrived_at = self.gateway, self.gateway.config.limits, monotonic()
         key_name, key = self.rules.current().access.authenticate(headers)
-        if gateway.draining:
-            raise shutting_down()
-        if gateway.in_flight > limits.in_flight:
-            message = f"The gateway has {limits.in_flight} requests open (limits.in_flight)."
-            raise ApiError(503, "overloaded", f"{message} Try again later.", retry_after_s=1)
+        if key_name:
+            parsed.key_name = key_name
+            gateway.in_flight_by_key[key_name] += 1
+        self._require_room(key_name, key)
         body = await upload.read(headers, reply.wire)
         upload_s = monotonic() - arrived_at
         fields, payload = reply.parse(body, key_name, limits)
         reply.wants_stream = payload.stream
         is_named = fields.model or payload.operation == "chat"
         asked_name = fields.model if is_named else only_model(gateway, key)
+        parsed.asked_model = asked_name
         model_name, model, class_suffix = await find_model(gateway, asked_name, key)
         payload.model = "" if model.report_model == "served" else asked_name
         payload.adapter = model.adapter
@@ -94,7 +106,7 @@ class CompletionRoute:
         if overrides.class_ is None:
             overrides.class_ = class_suffix
         budgets = self.rules.current().budgets
-        budget, constraints = budgets.resolve(overrides, provider, key, model.class_)
+        budget, constraints = budgets.resolve(overrides, provider, key, model.class_, payload)
         if not payload.runs_model:
             budget = replace(budget, may_hold=False, may_queue=False)
         asked = overrides.continuation
@@ -138,6 +150,26 @@ class CompletionRoute:
         may_fall_back = model.fallbacks and provider.allow_fallbacks and not payload.model_specific
         fallbacks = fallbacks_for(model, key) if may_fall_back else ()
         return Exchange(gateway.services, payload, request, record, reply, fallbacks)
+
+    def _require_room(self, key_name: str, key: KeyConfig | None) -> None:
+        """The counts include this request."""
+        gateway, limits = self.gateway, self.gateway.config.limits
+        if gateway.draining:
+            raise shutting_down()
+        if key and key.max_in_flight and gateway.in_flight_by_key[key_name] > key.max_in_flight:
+            message = (
+                f"Key {key_name} is at its limit of open requests, {key.max_in_flight} "
+                "(max_in_flight). Try again when one has ended."
+            )
+            raise ApiError(429, "concurrency_limit_exceeded", message, retry_after_s=1)
+        if gateway.in_flight > limits.in_flight:
+            message = f"The gateway has {limits.in_flight} requests open (limits.in_flight)."
+            raise ApiError(503, "overloaded", f"{message} Try again later.", retry_after_s=1)
+
+    def _log_refusal(self, request_id: str, error: ApiError, parsed: _Parsed) -> None:
+        key_name = error.key_name if isinstance(error, KeyExpired) else parsed.key_name
+        model = name_for_log(self.gateway, parsed.asked_model, self.rules.current().access)
+        self.gateway.telemetry.request_refused(request_id, error, key_name, model)
 
     async def _answer(self, exchange: Exchange, reply: ApiReply) -> None:
         reply.wire.watch(exchange.interrupt)

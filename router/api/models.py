@@ -1,8 +1,10 @@
 """Which models a key may use, and which one a request names."""
 
+import re
 from collections.abc import Mapping
 
 from backends.replies import Json
+from router.api.access import Access
 from router.config.aliases import is_pattern, matches, specificity
 from router.config.schema import KeyConfig, ModelConfig, suggest
 from router.errors import ApiError, invalid
@@ -10,6 +12,9 @@ from router.gateway import Gateway
 
 # Every chunk of a reply repeats the name. This leaves room for a long path, and a class after it.
 _MAX_MODEL_CHARS = 512
+# A prompt has spaces, and an API key has a long run of letters, or of letters and digits.
+_LIKE_A_NAME = re.compile(r"[\w./:@\[\]-]{1,100}", re.ASCII)
+_LIKE_A_SECRET = re.compile(r"[A-Za-z]{20}|(?=[A-Za-z]*\d)[A-Za-z\d]{10}")
 
 
 def names_for(gateway: Gateway, key: KeyConfig | None) -> dict[str, str]:
@@ -56,6 +61,16 @@ def only_model(gateway: Gateway, key: KeyConfig | None) -> str:
     if len(names) > 1:
         raise invalid(f"model is missing; {suggest('', names)}.", "model")
     return names[0] if names else ""
+
+
+def name_for_log(gateway: Gateway, asked: str, access: Access) -> str:
+    """The model's own name or, if there is no such model, what was asked for if that is safe."""
+    if not asked:
+        return ""
+    if found := _resolve(gateway.fleet.models(), asked):
+        return found[0]
+    is_name = _LIKE_A_NAME.fullmatch(asked) and not _LIKE_A_SECRET.search(asked)
+    return asked if is_name and not access.is_key(asked) else "(not shown)"
 
 
 def fallbacks_for(model: ModelConfig, key: KeyConfig | None) -> list[str]:

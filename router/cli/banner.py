@@ -9,6 +9,7 @@ from rich.table import Table
 
 from backends.types import Price
 from router.api.server import EVERY_ADDRESS
+from router.cli.check_keys import key_warnings
 from router.gateway import Gateway
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,8 @@ def announce(gateway: Gateway, url: str, headline: str = "") -> None:
         console.print(f"Model {name} is served by {', '.join(model.backends)}.")
     for name in sorted(uncapped) if not headline else ():
         log.warning("Backend %s is metered and has no cap. Set its spend_usd in a config.", name)
+    for warning in key_warnings(gateway.config):
+        log.warning("%s", warning)
 
     everywhere = gateway.config.server.host in EVERY_ADDRESS
     also = " and on every other address of this machine" if everywhere else ""

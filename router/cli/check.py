@@ -15,6 +15,7 @@ def check(config: ConfigFile = None) -> None:
 
 
 async def _check(path: Path | None) -> bool:
+    from router.cli.check_keys import check_keys
     from router.cli.check_network import check_network
     from router.cli.check_store import check_store
     from router.cli.preflight import check_backends
@@ -23,5 +24,5 @@ async def _check(path: Path | None) -> bool:
 
     config = load_config(path) if path else await config_from_environment({})
     typer.echo(f"{path or 'The environment'} is a valid config.")
-    checks = (check_store, check_network, check_backends)
+    checks = (check_keys, check_store, check_network, check_backends)
     return all([show(await check(config)) for check in checks])

@@ -151,8 +151,8 @@ def _explain(details: ErrorDetails, schema: type[BaseModel]) -> tuple[KeyPath, s
     if details["type"] == "model_type":
         keys = ", ".join(_keys_at(path, schema))
         return path, f"expected {{key: value}} pairs; its keys are {keys}"
-    if path[-2:] == ("url", "0"):
-        # A single URL is read as a list of one.
+    if path[-2:] in (("url", "0"), ("key", "0"), ("sha256", "0")):
+        # A single value is read as a list of one.
         path = path[:-1]
     if not path:
         # Checks across sections begin their message with the key.

@@ -8,27 +8,41 @@ from pathlib import Path
 from typing import Any
 
 from router.config.document import ConfigError, Document, KeyPath
-from router.config.network import anchor_tls_paths, network_problems
+from router.config.key_files import read_key_files, with_key_files
+from router.config.keys import shared_keys
+from router.config.network import network_problems
+from router.config.paths import anchor_paths
 from router.config.schema import Config
 
 __all__ = ["ConfigError", "load_config", "needs_extra", "validate", "validate_exposure"]
 
 
-def load_config(path: Path, server: Mapping[str, Any] | None = None) -> Config:
-    """`server` holds the flags that override that section."""
+def load_config(
+    path: Path, server: Mapping[str, Any] | None = None, *, key_files: bool = True
+) -> Config:
+    """`server` holds the flags that override that section. A reload reads `key_files` itself."""
     document = Document(str(path), Config)
     values = document.read(path)
     if server and isinstance(values.setdefault("server", {}), dict):
         values["server"].update(server)
     # A config that is piped in has no folder.
-    anchor_tls_paths(values, path.parent if path.is_file() else Path())
-    return validate(values, document)
+    anchor_paths(values, path.parent if path.is_file() else Path())
+    return validate(values, document, key_files=key_files)
 
 
-def validate(values: Mapping[str, Any], source: str | Document[Config]) -> Config:
+def validate(
+    values: Mapping[str, Any], source: str | Document[Config], *, key_files: bool = True
+) -> Config:
     document = Document(source, Config) if isinstance(source, str) else source
     config = document.validate(values)
-    if problems := _unmet_needs(config) + network_problems(config):
+    files = read_key_files(config) if key_files else {}
+    config = with_key_files(config, files, last_good=config)
+    problems = _unmet_needs(config) + network_problems(config)
+    problems += [
+        (("keys", name, "key_file"), it.problem) for name, it in files.items() if it.problem
+    ]
+    problems += [(("keys", name), problem) for name, problem in shared_keys(config.keys).items()]
+    if problems:
         raise document.error(*problems)
     validate_exposure(config, config.server.host, document.name)
     return config

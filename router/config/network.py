@@ -1,27 +1,14 @@
 """Checking the proxy and TLS files that a config's backends would use, without connecting."""
 
-import os
-import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 from backends.groq import DEFAULT_URL as GROQ_URL
 from backends.http.failures import BadSetting
 from backends.http.proxy import proxy_for
 from backends.http.tls import Tls, validate_files
 from router.config.document import KeyPath
+from router.config.paths import shown_path
 from router.config.schema import BackendConfig, Config
-
-
-def anchor_tls_paths(values: dict[str, Any], folder: Path) -> None:
-    """Make relative paths under `tls` start at `folder`. The values are not yet validated."""
-    for backend in _as_mapping(values.get("backends")).values():
-        section = _as_mapping(_as_mapping(backend).get("tls"))
-        for name, path in section.items():
-            if path and isinstance(path, str):
-                # Links are not resolved: Kubernetes rotates a secret by moving one.
-                section[name] = str(folder.absolute() / os.path.expanduser(path))
 
 
 def https_urls(backend: BackendConfig) -> list[str]:
@@ -37,7 +24,7 @@ def network_problems(config: Config) -> list[tuple[KeyPath, str]]:
             key: KeyPath = tuple(error.setting.split("."))
             if key[0] == "tls":
                 key = ("backends", name, *key)
-            problems[key] = error.problem + _shown_path(error.path)
+            problems[key] = error.problem + shown_path(error.path)
     return list(problems.items())
 
 
@@ -55,14 +42,3 @@ def _bad_settings(backend: BackendConfig) -> Iterator[BadSetting]:
                 validate_files(Tls())
         except BadSetting as error:
             yield error
-
-
-def _shown_path(path: str | None) -> str:
-    """What does not look like a file's name may be a key that was pasted in its place."""
-    if path and (os.path.exists(path) or re.fullmatch(r".{1,200}\.\w{1,6}", path)):
-        return f" ({path})"
-    return ""
-
-
-def _as_mapping(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}

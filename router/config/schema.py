@@ -1,21 +1,20 @@
 """What a config may say. `docs/config.md` describes each key."""
 
-import hashlib
 import os
 import shutil
 import sysconfig
 from collections.abc import Collection, Iterable
-from dataclasses import replace
 from difflib import get_close_matches
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, StringConstraints, model_validator
+from pydantic import Field, model_validator
 
 from backends.field_rules import ESSENTIAL_FIELDS, TOKEN_LIMITS, FieldRules
 from backends.types import Kind, Price
 from backends.urls import versioned_root
 from router.config.aliases import Alias
+from router.config.classes import ClassConfig
 from router.config.fields import (
     ANY_CASE,
     ONE_OR_MANY,
@@ -35,10 +34,12 @@ from router.config.fields import (
     UsdPerMillion,
     Version,
 )
+from router.config.keys import KeyConfig as KeyConfig
+from router.config.keys import TeamConfig as TeamConfig
 from router.config.routing import RoutingConfig
 from router.config.state import Rates, SpendCaps, StateConfig
 from router.config.tls import TlsConfig
-from router.policy.budget import BUILT_IN_CLASSES, Budget, OnMiss
+from router.policy.budget import BUILT_IN_CLASSES
 from router.policy.types import Settings
 
 MIB = 1 << 20
@@ -218,78 +219,6 @@ class ModelConfig(Section):
         return self
 
 
-class Restrictions(Section):
-    """What a key or a class may set, and a request can only tighten."""
-
-    only: Names | None = None
-    ignore: Names = ()
-    max_cost_usd: Usd | None = None
-
-
-class ClassConfig(Restrictions):
-    latency_ms: Positive | None = None
-    ttft_ms: Positive | None = None
-    tpot_ms: Positive | None = None
-    target: float = Field(0.99, gt=0, le=1)
-    hold: bool | None = None
-    on_miss: OnMiss = "best_effort"
-
-    def budget(self, name: str) -> Budget:
-        """This class as a budget. A built-in class keeps the limits that the config leaves out."""
-        base = BUILT_IN_CLASSES.get(name, Budget(name))
-
-        def limit_s(field: str, default_s: float | None) -> float | None:
-            if field not in self.model_fields_set:
-                return default_s
-            limit_ms: float | None = getattr(self, field)
-            return None if limit_ms is None else limit_ms / 1000
-
-        return replace(
-            base,
-            latency_s=limit_s("latency_ms", base.latency_s),
-            ttft_s=limit_s("ttft_ms", base.ttft_s),
-            tpot_s=limit_s("tpot_ms", base.tpot_s),
-            max_cost_usd=self.max_cost_usd,
-            target=self.target,
-            may_hold=base.may_hold if self.hold is None else self.hold,
-            may_queue=self.hold is not False,
-            on_miss=self.on_miss,
-        )
-
-
-class TeamConfig(Section):
-    weight: Positive = 1
-    spend_usd: SpendCaps = SpendCaps()
-    rate: Rates = Rates()
-
-
-class KeyConfig(Restrictions):
-    key: Secret | None = None
-    sha256: Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)] | None = None
-    admin: bool = False
-    team: Name | None = None
-    class_: str | None = Field(None, alias="class")
-    models: Names | None = None
-    spend_usd: SpendCaps = SpendCaps()
-    rate: Rates = Rates()
-
-    @model_validator(mode="after")
-    def _one_secret(self) -> Self:
-        if (self.key is None) == (self.sha256 is None):
-            raise ValueError("give either key, or sha256 with the key's hash")
-        if self.sha256 is not None and (
-            len(self.sha256) != 64 or self.sha256.strip("0123456789abcdef")
-        ):
-            raise ValueError('sha256 must be 64 hex digits: printf %s "$KEY" | sha256sum')
-        return self
-
-    @property
-    def digest(self) -> bytes:
-        if self.key is None:
-            return bytes.fromhex(self.sha256 or "")
-        return hashlib.sha256(self.key.get_secret_value().encode()).digest()
-
-
 class Timeouts(Section):
     connect_s: Positive = 3
     first_token_s: Positive = 60
@@ -403,6 +332,7 @@ class Config(Section):
                 _require(f"{section}.{name}.ignore", entry.ignore, self.backends)
         for name, key in self.keys.items():
             _require(f"keys.{name}.class", [key.class_], classes)
+            _require(f"keys.{name}.classes", key.classes or (), classes)
             if self.models:
                 _require(f"keys.{name}.models", key.models or (), self.models)
         if "custom" in self.classes:
@@ -412,12 +342,14 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _keys_differ(self) -> Self:
-        owners: dict[bytes, str] = {}
+    def _no_key_joins_a_team_unasked(self) -> Self:
+        # It would share that team's caps, and could read its usage.
+        teams = {*self.teams, *(key.team for key in self.keys.values())}
         for name, key in self.keys.items():
-            if (first := owners.setdefault(key.digest, name)) != name:
+            if key.team is None and name in teams:
                 raise ValueError(
-                    f"keys.{name}: has the same key as keys.{first}; give each its own"
+                    f"keys.{name}: has no team, but has the name of one; "
+                    f"add team: {name} to join it, or rename the key or the team"
                 )
         return self
 

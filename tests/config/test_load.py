@@ -63,12 +63,12 @@ def test_a_key_loses_its_trailing_newline_and_is_never_shown(load):
 
 def test_yaml_does_not_guess_at_text(load):
     config = load(GOOD + "keys:\n  no: {key: 0123}\n")
-    assert config.keys["no"].key.get_secret_value() == "0123"
+    assert config.keys["no"].key[0].get_secret_value() == "0123"
 
 
 def test_variables_work_inside_braces_and_have_defaults_and_comments_need_none(load):
     config = load(GOOD + "# ${UNSET}\nkeys: {a: {key: ${GPU_KEY}}}\nserver: {port: ${UNSET:-81}}")
-    assert config.keys["a"].key.get_secret_value() == "secret-key"
+    assert config.keys["a"].key[0].get_secret_value() == "secret-key"
     assert config.server.port == 81
 
 
