@@ -20,6 +20,9 @@ config:
 existingSecret: ""
 # Or entries for a Secret that the chart makes, such as GROQ_API_KEY. Helm then stores them too.
 secrets: {}
+# A Secret of your own with callers' keys, for rotation with no restart. Its entry NAME is the file
+# for `key_file: /etc/latency-router-keys/NAME`.
+keyFilesSecret: ""
 # Plain variables, such as OTEL_EXPORTER_OTLP_ENDPOINT.
 env: {}
 

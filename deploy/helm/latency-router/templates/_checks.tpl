@@ -20,6 +20,14 @@
   {{- fail "Give either existingSecret or secrets, not both." -}}
 {{- end -}}
 
+{{- range $name, $key := $config.keys -}}
+  {{- if and (kindIs "map" $key) $key.key_file -}}
+    {{- if not (and $.Values.keyFilesSecret (hasPrefix "/etc/latency-router-keys/" (toString $key.key_file))) -}}
+      {{- fail (printf "Nothing mounts the key_file of key %s. Name a Secret in keyFilesSecret, and write /etc/latency-router-keys/ENTRY." $name) -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+
 {{- if not .Values.existingSecret -}}
   {{- range regexFindAll `\$\{\w+\}` $text -1 -}}
     {{- $name := trimAll "${}" . -}}

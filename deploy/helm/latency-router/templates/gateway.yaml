@@ -87,6 +87,10 @@ spec:
             - {name: config, mountPath: /etc/latency-router, readOnly: true}
             - {name: state, mountPath: /var/lib/latency-router}
             - {name: tmp, mountPath: /tmp}
+            {{- if .Values.keyFilesSecret }}
+            # The whole Secret, as Kubernetes never updates a subPath.
+            - {name: keys, mountPath: /etc/latency-router-keys, readOnly: true}
+            {{- end }}
       volumes:
         - name: config
           configMap: {name: {{ $name }}}
@@ -98,6 +102,10 @@ spec:
           {{- end }}
         - name: tmp
           emptyDir: {}
+        {{- with .Values.keyFilesSecret }}
+        - name: keys
+          secret: {secretName: {{ . | quote }}}
+        {{- end }}
       topologySpreadConstraints:
         {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
         - topologyKey: {{ . }}
