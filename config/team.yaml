@@ -1,4 +1,4 @@
-# All three accelerators, shared by a team.
+# All three accelerators, shared by several teams.
 server: {host: 0.0.0.0, port: 8080}
 backends:
   gpu:
@@ -23,6 +23,15 @@ models:
 classes:
   agent: {latency_ms: 15000, target: 0.99}
   private: {ttft_ms: 3000, only: [gpu]}
+teams:
+  product: {weight: 3, spend_usd: {month: 2000}}
+  research: {weight: 1, rate: {requests_per_minute: 600}}
 keys:
-  web: {key: "${WEB_KEY}", class: realtime, spend_usd: {day: 50, month: 1000}}
+  web: {key: "${WEB_KEY}", team: product, class: realtime, spend_usd: {day: 50, month: 1000}}
+  evals:
+    key: ${EVALS_KEY}               # or, to rotate it with no restart, key_file: secrets/evals
+    team: research
+    classes: [batch, standard]
+    max_in_flight: 64
+    # expires: 2027-06-30
   ops: {key: "${OPS_KEY}", admin: true}
