@@ -63,7 +63,8 @@ def refusals(monkeypatch):
     lines = []
 
     def log_events(event, entries):
-        lines.extend((it["key"], it["model"]) for it in entries if event == "refused")
+        if event == "refused":
+            lines.extend((it["key"] or "", it["model"] or "") for it in entries)
 
     monkeypatch.setattr(logs, "log_events", log_events)
     return lines
