@@ -22,7 +22,7 @@ async def test_the_litellm_config_moved_over_serves_the_same_callers(tmp_path, m
     (tmp_path / "config.yaml").write_text(after)
     config = load_config(tmp_path / "config.yaml")
     values = config.model_dump(by_alias=True, exclude_unset=True)
-    values["keys"]["master"]["key"] = config.keys["master"].key.get_secret_value()
+    values["keys"]["master"]["key"] = config.keys["master"].key[0].get_secret_value()
     values["backends"]["groq"]["api_key"] = config.backends["groq"].api_key.get_secret_value()
     values["server"]["port"] = 0
 

@@ -104,7 +104,7 @@ def test_the_rendered_config_loads_with_its_secrets(config_of):
     # Helm reads every number as a float.
     config = config_of(SINGLE, '--set-json=config.limits={"body_bytes": 67108864}')
     assert list(config.backends) == ["gpu", "groq"]
-    assert config.keys["app"].key.get_secret_value() == SECRETS["APP_KEY"]
+    assert config.keys["app"].key[0].get_secret_value() == SECRETS["APP_KEY"]
     assert config.limits.body_bytes == 64 << 20
 
 
