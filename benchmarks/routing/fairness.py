@@ -54,16 +54,17 @@ def of_team(run, team):
 
 
 def work_done(run, from_s, until_s, gpu=GPU):
-    """The share of the GPU's capacity that went to the answers that ended in this period."""
-    ended = [
-        result.usage
-        for result in run.results
-        if result.backend == gpu.name and from_s <= result.arrival.at_s + result.latency_s < until_s
-    ]
-    total_s = sum(
-        engine_s(gpu.profile, it.input_tokens, it.output_tokens, it.cached_tokens or 0)
-        for it in ended
-    )
+    """The share of the GPU's capacity that went to whole answers in this period."""
+    total_s = 0.0
+    for result in run.where(lambda result: result.backend == gpu.name).results:
+        usage, at_s = result.usage, result.arrival.at_s
+        began_s, ended_s = at_s + (result.ttft_s or result.held_s), at_s + result.latency_s
+        sizes = gpu.profile, usage.input_tokens
+        prefill_s = engine_s(*sizes, 0, usage.cached_tokens or 0)
+        decode_s = engine_s(*sizes, usage.output_tokens, usage.input_tokens)
+        overlap_s = max(min(ended_s, until_s) - max(began_s, from_s), 0)
+        total_s += prefill_s * (from_s <= began_s < until_s)
+        total_s += decode_s * overlap_s / max(ended_s - began_s, 1e-9)
     return total_s / (until_s - from_s) / gpu.replicas
 
 
@@ -121,7 +122,7 @@ class Backlogs:
     spills: bool = False
     gpu: object = GPU
     from_s: float = 60.0
-    until_s: float = 300.0
+    until_s: float = 240.0
 
     def both(self, seed):
         large, small = self.budgets
@@ -152,7 +153,9 @@ FLOODS = {
     "`batch`, long prompts": Flood("batch", sizes=(4000, 50)),
     "`batch`, long answers": Flood("batch", sizes=(200, 1500)),
     "`standard`, on 16 slots": Flood("standard", gpu=_FEW_SLOTS),
-    "`standard`, beside the reference mix at 30%": Flood("standard", "reference", 0.3),
+    "`standard`; `web` sends the reference mix": Flood("standard", "reference"),
+    "`standard`; `web` takes 35% of the GPU": Flood("standard", web_load=0.35),
+    "`batch`; `web` sends `realtime`": Flood("batch", "realtime"),
 }
 BACKLOGS = {
     "Both `batch`": Backlogs(("batch", "batch")),

@@ -30,11 +30,17 @@ def why_over_share(
     is_owed = team.served_per_weight_s < shares.assured_s
     if not is_owed and _is_anothers_turn(team, shares.next_in_turn, now):
         return "over_share", "its team is over its share, and it is another team's turn"
-    if is_owed and not endpoint.batch.backlog_s(now) and not forecast.queue_s:
+    if not (needs := shares.needs):
         return None
-    if shares.needs and not _leaves_headroom(endpoint, forecast, shares.needs, now):
-        return "over_share", "its team is over its share, and the room is kept for other teams"
-    return None
+    if is_owed:
+        # One prefill at a time, so that the others never wait behind more.
+        is_free = not endpoint.batch.backlog_s(now) and _leaves_room(endpoint, forecast, 1, now)
+        if is_free:
+            return None
+    spare = _spare_requests(shares.within_share)
+    if _leaves_room(endpoint, forecast, spare, now) and _leaves_time(endpoint, forecast, needs, now):
+        return None
+    return "over_share", "its team is over its share, and the room is kept for other teams"
 
 
 def needs_of(request: Request, endpoint: EndpointModel, forecast: Forecast) -> Needs | None:
@@ -45,15 +51,17 @@ def needs_of(request: Request, endpoint: EndpointModel, forecast: Forecast) -> N
     if request.tpot_from is not None:
         ttft_s, tpot_s = budget.ttft_s or STANDARD_TTFT_S, budget.tpot_s or STANDARD_TPOT_S
     if budget.latency_s:
-        # Part of the slack is for the wait, and the rest for slower steps.
-        tokens = request.output_tokens
-        slack_s = budget.latency_s - idle_ttft_s - tokens * idle_tpot_s
+        # Part of the slack is for the wait, and the rest lets a long answer take slower steps.
+        slack_s = budget.latency_s - idle_ttft_s - request.output_tokens * idle_tpot_s
         wait_s = tuning.LATENCY_WAIT_SHARE * slack_s
         ttft_s = min(ttft_s, idle_ttft_s + wait_s)
-        tpot_s = min(tpot_s, idle_tpot_s + (slack_s - wait_s) / tokens)
+        tpot_s = min(tpot_s, idle_tpot_s + (slack_s - wait_s) / request.longest_tokens)
     if ttft_s <= idle_ttft_s or tpot_s <= idle_tpot_s:
         return None
-    return Needs(ttft_s - idle_ttft_s, tpot_s, request.input_tokens + request.output_tokens)
+    wait_s = ttft_s - idle_ttft_s
+    # A first token takes steps too.
+    tpot_s = min(tpot_s, idle_tpot_s + wait_s / tuning.HEADROOM_TTFT_STEPS)
+    return Needs(wait_s, tpot_s, request.input_tokens + request.output_tokens)
 
 
 def _is_anothers_turn(team: Team, next_in_turn: list[Team], now: float) -> bool:
@@ -64,21 +72,31 @@ def _is_anothers_turn(team: Team, next_in_turn: list[Team], now: float) -> bool:
     return False
 
 
-def _leaves_headroom(endpoint: EndpointModel, forecast: Forecast, needs: Needs, now: float) -> bool:
+def _spare_requests(within_share: float) -> int:
+    """How many requests of the other teams to keep room for.
+
+    They take about their part of the slots that come free. So the chance that they have taken all
+    of N spare ones is that part to the power of N.
+    """
+    return ceil(log(tuning.HEADROOM_RISK) / log(min(max(within_share, 1e-3), 0.5)))
+
+
+def _leaves_room(endpoint: EndpointModel, forecast: Forecast, spare: int, now: float) -> bool:
+    """Whether slots and KV memory are left for `spare` requests of the other teams."""
+    if not (endpoint.batch.sequences and (needs := endpoint.shares.needs)):
+        return True
+    growth = tuning.HEADROOM_GROWTH_FACTOR * endpoint.batch.written_share
+    kv_tokens = forecast.tokens + max(endpoint.kv_gauge_tokens(now) - endpoint.batch.tokens, 0)
+    has_kv = endpoint.kv.has_room(kv_tokens * (1 + growth), spare * needs.kv_tokens, now)
+    return has_kv and endpoint.slots.has_room(forecast.sequences, spare, now)
+
+
+def _leaves_time(endpoint: EndpointModel, forecast: Forecast, needs: Needs, now: float) -> bool:
+    """Whether the other teams' next request, and those that they have running, stay in time."""
     wait_s = endpoint.batch.backlog_s(now) + forecast.prefill_s + endpoint.unexplained_wait_s(now)
     if wait_s > tuning.HEADROOM_WAIT_SHARE * needs.wait_s:
         return False
     if forecast.tpot_s > tuning.HEADROOM_TPOT_SHARE * needs.tpot_s:
-        return False
-    # Slots that come free are taken by the other teams at about their part of the load. So the
-    # chance that they take all of N spare ones is that part to the power of N.
-    within_share = min(max(endpoint.shares.within_share, 1e-3), tuning.USABLE_ENGINE_SHARE)
-    spare = ceil(log(tuning.HEADROOM_RISK) / log(within_share))
-    kv_tokens = forecast.tokens + tuning.KV_GROWTH_TOKENS * forecast.sequences
-    if not (
-        endpoint.slots.has_room(forecast.sequences, spare, now)
-        and endpoint.kv.has_room(kv_tokens, spare * needs.kv_tokens, now)
-    ):
         return False
     delay_s, allowed = forecast.prefill_s + tuning.HEADROOM_DELAY_S, tuning.HEADROOM_SCORE
     interference = endpoint.interference

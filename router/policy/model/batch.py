@@ -49,7 +49,7 @@ class Batch:
         # This gateway's flights: all of them, those decoding, and those yet to begin.
         self.own = 0
         self.decoding = 0
-        self.context_tokens = 0.0
+        self.context_tokens = self._decoding_prompt_tokens = 0.0
         self.waiting: OrderedDict[Flight, None] = OrderedDict()
         self._waiting_tokens = 0
         self._waiting_prefill_s = self._waiting_uncached = self._waiting_attention = 0.0
@@ -88,6 +88,11 @@ class Batch:
     @property
     def own_tokens(self) -> float:
         return self.context_tokens + self._waiting_tokens
+
+    @property
+    def written_share(self) -> float:
+        """The part of the decoding flights' context that is their answers so far."""
+        return 1 - self._decoding_prompt_tokens / self.context_tokens if self.decoding else 0.0
 
     def backlog_s(self, now: float) -> float:
         """How long the prefill that has been sent will still take."""
@@ -218,6 +223,7 @@ class Batch:
         flight.started_step = self.steps
         self.decoding += 1
         self.context_tokens += flight.input_tokens
+        self._decoding_prompt_tokens += flight.input_tokens
         self._prefill += flight.forecast.uncached_tokens
         self._attention += flight.forecast.work.attention
 
@@ -238,6 +244,7 @@ class Batch:
             self.prefill_done_at = min(self.prefill_done_at, now + self._waiting_prefill_s)
             return
         self.decoding -= 1
+        self._decoding_prompt_tokens -= flight.input_tokens
         held = flight.input_tokens + self.steps - flight.started_step
         # An idle engine is set to exactly 0, so that rounding errors do not add up.
         self.context_tokens = self.context_tokens - held if self.decoding else 0.0

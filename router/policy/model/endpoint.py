@@ -65,6 +65,11 @@ class EndpointModel:
         with_all = request.team in self.shares.over or not self.shares.over
         return self.interference.penalty(prefill_s, added_step_s, now, enough, with_all)
 
+    def kv_gauge_tokens(self, now: float) -> float:
+        """The KV memory that the engine says is in use, or 0 if it has not said lately."""
+        is_fresh = now < self._gauges_at + tuning.GAUGE_TRUST_S
+        return (self._gauges.kv_usage or 0) * (self.kv.reported or 0) if is_fresh else 0.0
+
     def queue_length(self, now: float) -> float:
         """How many requests wait inside the engine."""
         return max(len(self.batch.waiting), self.batch.sequences - self.slots.limit(now))

@@ -132,7 +132,7 @@ class Shares:
     def update(self, now: float, grown: Team | None = None) -> None:
         """Work out who is over its share: now and then, and at once if `grown` may have become so.
 
-        A share is a weighted max-min share of the usable capacity. While less than that is asked
+        A share is a weighted max-min share of the capacity. While less than that is asked
         for, it is the team's weight's part of the demand, so that a flood is seen as it begins.
         """
         has_grown = grown and not grown.is_over and self._exceeds_share(grown)
@@ -148,10 +148,9 @@ class Shares:
         total_weight = sum(team.weight for team in teams) or 1.0
         engines = sum(health.limit(now) != 0 for health in self.healths.values())
         capacity_s = tuning.SHARE_WINDOW_S * max(engines, 1)
-        usable_s = tuning.USABLE_ENGINE_SHARE * capacity_s
-        self.assured_s = usable_s / total_weight
+        self.assured_s = tuning.ASSURED_SHARE * capacity_s / total_weight
         mean_s = sum(team.demand_s for team in teams) / total_weight
-        self._fair_s = min(mean_s, _max_min_s(teams, usable_s)) if len(teams) > 1 else inf
+        self._fair_s = min(mean_s, _max_min_s(teams, capacity_s)) if len(teams) > 1 else inf
 
         self._mark_over(now)
         within = [team for team in teams if not team.is_over]
