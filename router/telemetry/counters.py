@@ -11,6 +11,7 @@ from typing import get_args
 
 from backends.types import Price
 from router.record import AttemptRecord, RequestRecord, Result, backend_of
+from router.telemetry.callers import Callers
 from router.telemetry.engine_caches import EngineCaches
 
 # The `backend` of a request that was sent nowhere.
@@ -41,7 +42,7 @@ _SEND_REASONS = (
 _REFUSAL_REASONS = ("overloaded", "unreachable", "unavailable", "unservable")
 _MOVE_REASONS = (
     *("evicted", "removed", "dearer", "not_preferred", "too_slow", "too_risky"),
-    *("would_delay_others", "would_evict_others", "busy", "full", "no_quota"),
+    *("would_delay_others", "would_evict_others", "over_share", "busy", "full", "no_quota"),
     *("too_long", "over_max_cost", "ruled_out", "unhealthy", "down"),
 )
 # Limits label cardinality: a content filter's error code is whatever the upstream sends.
@@ -167,6 +168,7 @@ class Counters:
         self.classes: defaultdict[str, ClassCounters] = defaultdict(ClassCounters)
         # By the model that was asked for, and the one that took its place.
         self.fallbacks: defaultdict[tuple[str, str], int] = defaultdict(int)
+        self.callers = Callers()
         self.engine_caches = EngineCaches()
         self.refused = _counts("invalid_request", "invalid_api_key", "overloaded")
         self.reloads = _counts("ok", "failed")
@@ -195,6 +197,7 @@ class Counters:
         budget_class = self.classes[record.budget.class_name]
         budget_class.results[record.result] += 1
         budget_class.held.observe(record.held_s)
+        self.callers.request_ended(record)
         if record.attempts:
             self.gateway_delay.observe(record.gateway_delay_s)
         elif record.reason:

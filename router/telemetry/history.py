@@ -54,6 +54,7 @@ class History:
         self.samples.append(sample := take_sample(self._counters))
         while sample.at - self.samples[0].at > WINDOW_S:
             self.samples.popleft()
+        self._counters.callers.age(sample.at, WINDOW_S)
 
     def before(self, at: float) -> CounterSample:
         """The last sample that is no later than this, or else the oldest."""

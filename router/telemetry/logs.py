@@ -61,7 +61,7 @@ class _LogHandler(logging.Handler):
         if event == "request":
             word, rest = fields["result"], _request_text(fields)
         elif event == "refused":
-            word, rest = event, "{status} {error_code}  {request_id}".format_map(fields)
+            word, rest = event, _refusal_text(fields)
         else:
             word, rest = level, fields["message"].rstrip()
         padded = f"{word:9}"
@@ -71,10 +71,17 @@ class _LogHandler(logging.Handler):
         return f"{datetime.now():%H:%M:%S} {padded} {rest}\n"
 
 
+def _refusal_text(fields: Json) -> str:
+    names = [f"{name} {fields[name]}" for name in ("key", "model") if fields[name]]
+    return "  ".join(["{status} {error_code}".format_map(fields), *names, fields["request_id"]])
+
+
 def _request_text(fields: Json) -> str:
     parts = [f"{fields['model']}:{fields['budget']['class']}"]
     if fields["backend"]:
         parts[0] += f" -> {fields['backend']} ({fields['reason']})"
+    if fields["team"]:
+        parts.append(f"team {fields['team']}")
     if fields["operation"] != "chat":
         parts.append(fields["operation"])
     if fields["fallback_from"]:

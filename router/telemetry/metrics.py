@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import accumulate, chain, starmap
+from time import monotonic
 from typing import get_args
 
 from prometheus_client import Metric
@@ -11,8 +12,10 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from backends.types import EngineLoad
+from router.policy.policy import Policy
 from router.record import EndpointState
 from router.telemetry import logs
+from router.telemetry.callers import NO_TEAM
 from router.telemetry.counters import NO_BACKEND, Counters, Histogram, RouteCounters
 from router.telemetry.endpoints import Endpoints
 from router.telemetry.recent import RecentRequests
@@ -43,6 +46,10 @@ _COUNTERS = {
     "energy_joules": (
         "Configured watts times time: an estimate. Every replica counts the same ones."
     ),
+    "team_requests": "Requests by team, and how they ended.",
+    "team_cost_usd": "Metered dollars of a team's attempts.",
+    "team_owned_usd": "A team's part of hourly prices, by its share of the engines' work.",
+    "team_engine_seconds": "A team's part of the time for which engines were busy.",
     "engine_cache_query_tokens": "Prompt tokens that the engine looked up in its prefix cache.",
     "engine_cache_hit_tokens": "Prompt tokens that the engine found in its prefix cache.",
     "config_reloads": "Reloads of the config.",
@@ -53,6 +60,9 @@ _GAUGES = {
     "budget_target_ratio": "The share of a class's requests that should meet their budget.",
     "held_requests": "Requests waiting in the gateway now.",
     "saved_usd": "Metered dollars saved since start-up, against always using the fastest backend.",
+    "team_entitled_share_ratio": "A team's weight over that of all teams that use the backend.",
+    "team_used_share_ratio": "A team's part of the backend's engine time, over all replicas.",
+    "team_over_share": "1 while a team asks for more than its share, and gives way to others.",
     "backend_info": "Always 1. It gives each backend's kind.",
     "endpoint_state": (
         "1 for the state that an endpoint and its breaker are in, and 0 for the others."
@@ -121,7 +131,8 @@ class GatewayCollector(Collector):
     recent: RecentRequests
 
     def collect(self) -> Iterator[Metric]:
-        return starmap(_family, chain(self._requests(), self._fleet(), self._process()))
+        readings = chain(self._requests(), self._teams(), self._fleet(), self._process())
+        return starmap(_family, readings)
 
     def _routes(self, unsent: bool = False) -> Iterator[tuple[Labels, RouteCounters]]:
         for (model, backend), route in self.counters.routes.items():
@@ -173,6 +184,15 @@ class GatewayCollector(Collector):
         yield "saved_usd", counters.saved_usd
         yield "energy_joules", _by("backend", self.endpoints.energy_joules)
 
+    def _teams(self) -> Readings:
+        if not self.endpoints.config.telemetry.key_metrics:
+            return
+        teams = [({"team": name}, it) for name, it in self.counters.callers.teams_in_use().items()]
+        yield "team_requests", chain(*(_by("result", it.results, labels) for labels, it in teams))
+        yield "team_cost_usd", [(labels, it.cost_usd) for labels, it in teams]
+        yield "team_owned_usd", [(labels, it.owned_usd) for labels, it in teams]
+        yield "team_engine_seconds", [(labels, it.busy_s) for labels, it in teams]
+
     def _fleet(self) -> Readings:
         endpoints, backends = self.endpoints, self.endpoints.config.backends.items()
         fleet = [({"backend": it.backend, "endpoint": it.name}, it) for it in endpoints.statuses]
@@ -208,3 +228,20 @@ class GatewayCollector(Collector):
         yield "config_last_reload_successful", self.counters.last_reload_ok
         yield "log_lines_dropped", logs.dropped_lines()
         yield "build_info", _by("version", {VERSION: 1})
+
+
+@dataclass(eq=False)
+class ShareCollector(Collector):
+    """The teams' shares of owned backends. The policy's figures already cover all replicas."""
+
+    policy: Policy
+
+    def collect(self) -> Iterator[Metric]:
+        shares = [
+            ({"team": it.team or NO_TEAM, "backend": it.backend}, it)
+            for it in self.policy.team_shares(monotonic())
+        ]
+        entitled = [(labels, it.entitled_share) for labels, it in shares]
+        yield _family("team_entitled_share_ratio", entitled)
+        yield _family("team_used_share_ratio", [(labels, it.used_share) for labels, it in shares])
+        yield _family("team_over_share", [(labels, it.is_over) for labels, it in shares])

@@ -21,7 +21,10 @@ from router.telemetry.views import describe_request, ms
 
 _FLUSH_S = 2.0
 # The fields of a request's log line that its span has too, under `router.`.
-_REQUEST_FIELDS = ("request_id", "key", "backend", "reason", "result", "cost_usd", "held_ms")
+_REQUEST_FIELDS = (
+    *("request_id", "key", "team", "backend", "reason", "result"),
+    *("cost_usd", "owned_usd", "held_ms"),
+)
 
 _propagator = TraceContextTextMapPropagator()
 

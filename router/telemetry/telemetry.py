@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -41,6 +41,8 @@ _REFRESH_S = 1.0
 # Ended requests are counted and logged in batches of up to this many, flushed at each tick or read.
 # One at a time costs 50% more, because the code has left the CPU's cache by the next request.
 _BATCH_SIZE = 32
+# A scrape yields to streams after this many samples. A family by team can have thousands.
+_SCRAPE_SAMPLES = 500
 
 
 @dataclass
@@ -49,6 +51,21 @@ class _FamilyCollector(Collector):
 
     def collect(self) -> list[Metric]:
         return [self.family]
+
+
+def _exposition(family: Metric) -> Iterator[bytes]:
+    """The family's text, in pieces."""
+    samples = family.samples
+    for start in range(0, len(samples) or 1, _SCRAPE_SAMPLES):
+        family.samples = samples[start : start + _SCRAPE_SAMPLES]
+        text = generate_latest(_FamilyCollector(family))
+        # Only the first piece keeps the HELP and TYPE lines.
+        yield text.split(b"\n", 2)[2] if start else text
+
+
+def _names_a_caller(labels: Mapping[str, str]) -> bool:
+    """Teams count too, since a key with no team is a team of the same name."""
+    return "team" in labels or labels.get("scope") in ("key", "team")
 
 
 class Telemetry:
@@ -77,6 +94,8 @@ class Telemetry:
     def configure(self, config: Config) -> None:
         """Apply a reloaded config. Call it after the fleet is reconfigured."""
         self.endpoints.config = config
+        self._count_batch()
+        self.counters.callers.forget_removed(config)
         self.recent.resize(config.telemetry.recent_requests)
         logs.configure(config.telemetry)
 
@@ -102,14 +121,15 @@ class Telemetry:
                 self.counters.fallbacks[name, fallback] += 0
 
     async def scrape(self) -> bytes:
-        """The text of /metrics. It takes milliseconds, so it yields to streams between families."""
+        """The text of /metrics. It takes milliseconds, so it yields to streams as it goes."""
         self.refresh()
         parts = []
         for family in self._registry.collect():
             if not self.endpoints.config.telemetry.key_metrics:
-                family.samples = [it for it in family.samples if it.labels.get("scope") != "key"]
-            parts.append(generate_latest(_FamilyCollector(family)))
-            await asyncio.sleep(0)
+                family.samples = [it for it in family.samples if not _names_a_caller(it.labels)]
+            for part in _exposition(family):
+                parts.append(part)
+                await asyncio.sleep(0)
         return b"".join(parts)
 
     def config_reloaded(self, ok: bool) -> None:
@@ -126,10 +146,16 @@ class Telemetry:
     ) -> None:
         """A request was refused before it had a model and a budget, so it has no record."""
         count_code(self.counters.refused, error.code)
-        if self.endpoints.config.telemetry.log_requests:
+        config = self.endpoints.config
+        team = config.team_of(key)
+        # A request with a bad key is no team's.
+        if key or not config.keys:
+            self.counters.callers.request_refused(team, key)
+        if config.telemetry.log_requests:
             self._count_batch()
             fields = {"request_id": request_id, "status": error.status, "error_code": error.code}
-            logs.log_events("refused", [fields | {"key": key, "model": model}])
+            names = {"key": key or None, "team": team or None, "model": model or None}
+            logs.log_events("refused", [fields | names])
 
     def request_started(self, record: RequestRecord) -> None:
         self.recent.open[id(record)] = record

@@ -57,6 +57,7 @@ def describe_request(record: RequestRecord) -> Json:
         "model": record.model,
         "fallback_from": record.fallback_from,
         "key": record.key or None,
+        "team": record.team or None,
         "streamed": record.streamed,
         "max_tokens": record.max_tokens,
         "budget": describe_budget(record.budget),
@@ -73,6 +74,7 @@ def describe_request(record: RequestRecord) -> Json:
         "output_tokens": record.output_tokens,
         "estimated": attempt.estimated if attempt else True,
         "cost_usd": record.cost_usd,
+        "owned_usd": sum([each.owned_usd for each in record.attempts], 0.0),
         "ttft_ms": ms(record.ttft_s),
         "tpot_ms": ms(record.tpot_s) if answered else None,
         "latency_ms": ms(record.latency_s),
@@ -100,6 +102,7 @@ def _describe_attempt(attempt: AttemptRecord) -> Json:
         "first_token_ms": ms(attempt.first_token_s),
         "ended_ms": ms(attempt.ended_s or None),
         "cost_usd": attempt.cost_usd,
+        "owned_usd": attempt.owned_usd,
     }
 
 

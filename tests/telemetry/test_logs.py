@@ -23,7 +23,7 @@ async def logged(home, **telemetry):
         config = {
             "backends": {"paid": up.config(api_key="private-1", price={"input": 1, "output": 2})},
             "models": {"chat": {"backends": ["paid"]}},
-            "keys": {"web": {"key": "private-2"}},
+            "keys": {"web": {"key": "private-2", "team": "search"}},
             "retries": {"max_attempts": 1},
             "telemetry": telemetry,
         }
@@ -51,6 +51,7 @@ async def test_each_request_has_one_json_line_that_can_be_replayed(tmp_path):
         "request_id": "one",
         "trace_id": TRACE_ID,
         "key": "web",
+        "team": "search",
         "backend": "paid",
         "verdicts": {"paid": "chosen"},
         "result": "met",
@@ -63,6 +64,7 @@ async def test_each_request_has_one_json_line_that_can_be_replayed(tmp_path):
     assert second["ttft_ms"] is None
     assert (failed["result"], failed["attempts"][0]["status"]) == ("missed", "failed")
     assert (refused["event"], refused["error_code"]) == ("refused", "invalid_api_key")
+    assert refused["team"] is None
 
     (tmp_path / "gateway.log").write_text("".join(output))
     workload = read_trace(tmp_path / "gateway.log")
@@ -80,7 +82,7 @@ async def test_the_text_format_reads_as_a_sentence(tmp_path):
     text = "".join(await logged(tmp_path, log_format="text"))
 
     assert re.search(
-        r"^[\d:]{8} met +chat:batch -> paid \(\w+\)  first \d+ ms  total \d+ ms  "
+        r"^[\d:]{8} met +chat:batch -> paid \(\w+\)  team search  first \d+ ms  total \d+ ms  "
         r"10\+3 tokens  \$0.000016  one$",
         text,
         re.MULTILINE,

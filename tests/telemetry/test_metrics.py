@@ -168,7 +168,8 @@ async def test_series_exist_before_traffic_and_callers_add_none():
             await served.chat(model=f"model-{number}")
             await served.chat({"x-latency-class": f"class-{number}"})
 
-        added = await series_of(served) - before
+        # A team's series wait for its first request.
+        added = {it for it in await series_of(served) - before if ("team", "none") not in it}
         assert {name for name, *_ in added} <= {"router_refused_requests_total"}
         assert len(added) <= 2
         assert await served.metric("router_refused_requests_total") == 6

@@ -9,6 +9,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from tests.support.gateway import eventually, gateway_for
 from tests.support.scripted import MODEL, Scripted
+from tests.telemetry.teams import KEYS, bearer
 
 TRACE_ID, PARENT_ID = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 CONTEXT = {"traceparent": f"00-{TRACE_ID}-{PARENT_ID}-01", "tracestate": "vendor=1"}
@@ -73,15 +74,16 @@ async def test_a_failover_is_one_span_with_two_children(exported):
     async with (
         Scripted(lambda call: call.reply({"error": "no"}, 500)) as gpu,
         Scripted() as groq,
-        gateway_for({"gpu": gpu.config(), "groq": groq.config("groq")}) as served,
+        gateway_for({"gpu": gpu.config(), "groq": groq.config("groq")}, keys=KEYS) as served,
     ):
-        await served.chat(CONTEXT, stream=True, provider={"order": ["gpu", "groq"]})
+        await served.chat(CONTEXT | bearer("web"), stream=True, provider={"order": ["gpu", "groq"]})
     failed, answered, request = spans_of(await eventually(lambda: exported))
 
     assert attributes(exported[0].resource)["service.name"] == "latency-router"
     assert (request.name, request.kind) == ("route chat", Span.SPAN_KIND_SERVER)
     assert (request.trace_id.hex(), request.parent_span_id.hex()) == (TRACE_ID, PARENT_ID)
     assert attributes(request)["router.reason"] == "failover"
+    assert attributes(request)["router.team"] == "search"
     assert request.status.code == Status.STATUS_CODE_UNSET
     assert failed.status.code == Status.STATUS_CODE_ERROR
     for span, upstream in ((failed, gpu), (answered, groq)):
