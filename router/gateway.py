@@ -22,6 +22,7 @@ from router.state import learned
 from router.state.accounts import Accounts
 from router.state.metrics import StateMetrics
 from router.telemetry import Telemetry
+from router.telemetry.metrics import ShareCollector
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class Gateway:
         self.accounts = Accounts(config, state_directory, self.policy)
         self.telemetry = Telemetry(config, self.fleet.statuses, self.fleet.models)
         self.telemetry.register(StateMetrics(self.accounts))
+        self.telemetry.register(ShareCollector(self.policy))
         scheduler = Scheduler(self.policy)
         self.services = Services(config, scheduler, self.fleet, self.accounts, self.telemetry)
         # Requests that have been let in, from their first byte; and those being dispatched.
