@@ -10,6 +10,7 @@ from fastapi import APIRouter, Query, Request, Response
 from starlette.routing import NoMatchFound
 
 from backends.replies import encode
+from router.api.admin_teams import ListQuery, TeamLists
 from router.errors import ApiError
 from router.gateway import Gateway
 from router.record import RequestRecord, Result
@@ -57,6 +58,7 @@ def page_routes() -> APIRouter:
 def admin_routes(gateway: Gateway) -> APIRouter:
     routes = APIRouter(tags=["Admin"])
     telemetry, recent = gateway.telemetry, gateway.telemetry.recent
+    lists = TeamLists(gateway)
 
     def describe(record: RequestRecord) -> Json:
         return describe_decision(record, recent.is_open(record))
@@ -64,12 +66,23 @@ def admin_routes(gateway: Gateway) -> APIRouter:
     @routes.get("/status")
     async def status(request: Request) -> Response:
         """Budgets by class, the backends, and five minutes of token rates."""
-        return _json(Status(telemetry).overview() | {"demo": _is_demo(request)})
+        extras = {"backend_caps": lists.backend_caps(), "demo": _is_demo(request)}
+        return _json(Status(telemetry).overview() | extras)
 
     @routes.get("/backends")
     async def backends() -> Response:
         """Each backend's token rate, latency and spend, with its endpoints' health and load."""
         return _json({"data": Status(telemetry).backends()})
+
+    @routes.get("/teams")
+    async def teams(query: Annotated[ListQuery, Query()]) -> Response:
+        """Each team's weight, shares, recent results, spend since start-up, and caps."""
+        return _json(lists.teams(query))
+
+    @routes.get("/keys")
+    async def keys(query: Annotated[ListQuery, Query()]) -> Response:
+        """Each key's name, team, recent results, spend since start-up, and caps."""
+        return _json(lists.keys(query))
 
     @routes.get("/decisions")
     async def decisions(

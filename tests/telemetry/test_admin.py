@@ -86,7 +86,7 @@ async def test_only_the_empty_page_is_served_without_an_admin_key():
     keys = {"web": {"key": "web-key"}, "ops": {"key": "ops-key", "admin": True}}
     async with Scripted() as up, gateway_for({"gpu": up.config()}, keys=keys) as served:
         await served.chat({"authorization": "Bearer web-key", "x-request-id": "a"})
-        for path in ("status", "backends", "decisions", "decisions/a"):
+        for path in ("status", "backends", "teams", "keys", "decisions", "decisions/a"):
             for key, status in (("wrong", 401), ("web-key", 403), ("ops-key", 200)):
                 headers = {"authorization": f"Bearer {key}"}
                 reply = await served.http.get(f"/admin/{path}", headers=headers)

@@ -6,10 +6,20 @@ import shutil
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from router.policy.types import Move
+from router.policy.types import Move, TeamShare
 from tests.support.gateway import eventually, gateway_for, gateway_process
 from tests.support.scripted import MODEL, Scripted, chunk
 from tests.telemetry.conversations import cache_counters, cached_answer, decide_a_move
+from tests.telemetry.teams import (
+    KEYS,
+    METERED,
+    SHARES,
+    TEAMS,
+    bearer,
+    fix_owned_use,
+    fix_shares,
+    many_keys,
+)
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 MARKUP = '<img src="x" onerror="alert(1)">'
@@ -126,7 +136,7 @@ async def test_with_keys_it_asks_for_one_and_shows_markup_as_text(page):
         await page.reload()
 
         await expect(page.get_by_role("article", name="gpu")).to_contain_text(MARKUP)
-        await expect(page.locator("#caps")).to_contain_text("$0 of $50.00 a day")
+        await expect(page.locator("#teams")).to_contain_text("$0 of $50.00 a day")
         await expect(button(page, "Kill")).to_have_count(0)
         await page.get_by_label("Budget").first.select_option("batch")
         await button(page, "Send").click()
@@ -191,3 +201,62 @@ async def test_it_shows_cache_hits_and_why_a_conversation_moved(page, monkeypatc
                 "About 6 prompt tokens were predicted to be cached, and the backend reported 4.",
             ):
                 await expect(page.locator(".explanation")).to_contain_text(sentence)
+
+
+async def test_every_team_and_key_can_be_found_with_its_share_and_results(page, monkeypatch):
+    async def refreshed():
+        for _ in range(2):
+            async with page.expect_response("**/admin/keys?*"):
+                pass
+
+    fix_owned_use(monkeypatch)
+    keys = KEYS | many_keys(5000)
+    async with Scripted() as up:
+        backends = {"gpu": up.config(price=METERED, spend_usd={"day": 9})}
+        async with gateway_for(backends, teams=TEAMS, keys=keys) as served:
+            fix_shares(served, [*SHARES, TeamShare("ops", MARKUP, 1, 1, False)])
+            for name in ("web", "evals", "evals", "evals"):
+                await served.chat(bearer(name), max_tokens=5)
+            await page.goto(served.url)
+            await page.get_by_label("Admin key").fill("ops-key")
+            await button(page, "Open").click()
+            rows, shown = page.locator(".caller:not(.titles)"), page.locator("#shown")
+            search = page.get_by_label("Find a team or key")
+
+            await expect(shown).to_have_text("1\u201310 of 5,004 teams")
+            await expect(page.locator("#caps")).to_contain_text("of $9.00 a day")
+            for text in ("giving way", "uses 40% · entitled to 25%", "2 turned away", "a month"):
+                await expect(rows.first).to_contain_text(text)
+            for text in ("weight 3", "$0.000016 metered", "$0.25 owned"):
+                await expect(rows.nth(1)).to_contain_text(text)
+            await expect(rows.first.locator(".share.warn")).to_have_text("100%")
+            await expect(rows.nth(1).locator(".share.good")).to_have_text("100%")
+            for width in (1280, 800, 320):
+                await page.set_viewport_size({"width": width, "height": 800})
+                assert await page.evaluate("document.documentElement.scrollWidth") <= width
+
+            await button(page, "2 keys").click()
+            await expect(shown).to_have_text("1\u20132 of 2 found among 5,004 keys")
+            await expect(rows.first).to_contain_text("of $50.00 a day")
+
+            await search.fill("app-49")
+            await expect(shown).to_contain_text("of 100 found")
+            await refreshed()
+            await page.keyboard.type("9")
+            await expect(shown).to_contain_text("of 10 found")
+
+            await search.fill("99")
+            await expect(shown).to_contain_text("1\u201310 of 95 found")
+            await button(page, "Next").focus()
+            for _ in range(12):
+                await page.keyboard.press("Enter")
+            await expect(shown).to_contain_text("91\u201395 of 95")
+            await expect(rows.last).to_contain_text("app-4999")
+            await expect(button(page, "Next")).to_be_focused()
+
+            served.reload(backends, teams=TEAMS, keys=KEYS)
+            await expect(shown).to_have_text("0 found among 4 keys")
+            await search.fill("ops")
+            await button(page, "Teams").click()
+            await expect(rows.first).to_contain_text(MARKUP)
+            await expect(page.locator("main img")).to_have_count(0)

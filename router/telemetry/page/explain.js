@@ -31,6 +31,7 @@ const MOVES = {
   too_risky: "the risk of missing the budget there was too high",
   would_delay_others: "requests running there would have missed their budgets",
   would_evict_others: "its KV cache holds conversations that are worth more than this one",
+  over_share: "the team was asking for more than its share of it, and gave way to others",
   busy: "it was busy",
   full: "it was at its limit of requests in flight",
   no_quota: "it was at its rate limit",
@@ -71,6 +72,7 @@ export function explain(decision) {
         `${decision.model}:${budget.class}`,
         decision.operation !== "chat" && decision.operation,
         decision.key && `key ${decision.key}`,
+        decision.team !== decision.key && `team ${decision.team}`,
         `${decision.estimated ? "about " : ""}${count(decision.input_tokens)} tokens in, ${count(decision.output_tokens)} out`,
         decision.held_ms >= 1 && `held ${time(decision.held_ms)}`,
         !attempts.length && limits(budget),
@@ -117,7 +119,7 @@ function candidateList({ candidates, budget, streamed }) {
 function candidateNote({ verdict, detail, predicted_cached_tokens: cached }) {
   const note = join(
     cached && `about ${count(cached)} tokens cached`,
-    detail || (verdict === "would_evict_others" && MOVES[verdict]),
+    detail || (["would_evict_others", "over_share"].includes(verdict) && MOVES[verdict]),
   );
   return note && h("p.soft.small", note);
 }

@@ -4,14 +4,14 @@ import * as api from "./api.js";
 import { backendCard } from "./backends.js";
 import { chart } from "./chart.js";
 import { refreshDecisions, watchDecisions } from "./decisions.js";
-import { $, render } from "./dom.js";
+import { $, h, render } from "./dom.js";
 import { period } from "./format.js";
-import { caps, classes, tiles } from "./overview.js";
+import { capMeter, classes, tiles } from "./overview.js";
 import { offerChoices, refreshAnswer, watchPrompt } from "./prompt.js";
+import { refreshTeams, watchTeams } from "./teams.js";
 
 const POLL_MS = 1000;
-// These are read less often, since they may ask the shared store.
-const ACCOUNTS_MS = 5000;
+const STORES_MS = 5000;
 const KEY_PROBLEMS = ["missing_api_key", "invalid_api_key", "admin_key_required"];
 const BAD_CONFIG = "The config file has a mistake, so an older one is in use. The log says where.";
 
@@ -21,24 +21,22 @@ let status = null;
 let conditions = {};
 let pointer = null;
 let storeProblems = [];
-let accountsReadAt = -Infinity;
+let storesReadAt = -Infinity;
 
 async function refresh() {
   status = await api.json("admin/status");
   conditions = status.demo ? (await api.json("admin/demo")).backends : {};
   draw();
-  await Promise.all([refreshDecisions(), refreshAnswer(), refreshAccounts()]);
+  await Promise.all([refreshDecisions(), refreshAnswer(), refreshTeams(status), refreshStores()]);
 }
 
-async function refreshAccounts() {
-  if (performance.now() - accountsReadAt < ACCOUNTS_MS) return;
-  accountsReadAt = performance.now();
-  const [spend, { stores }] = await Promise.all([api.json("admin/spend"), api.json("admin/state")]);
+async function refreshStores() {
+  if (performance.now() - storesReadAt < STORES_MS) return;
+  storesReadAt = performance.now();
+  const { stores } = await api.json("admin/state");
   storeProblems = Object.entries(stores)
     .filter(([, store]) => !store.up)
     .map(([name, store]) => `The ${name} store is failing: ${store.problem}`);
-  $("spend").hidden = !spend.data.length;
-  render($("caps"), caps(spend.data));
 }
 
 function draw() {
@@ -55,6 +53,11 @@ function draw() {
   render(
     $("backends"),
     status.backends.map((it) => backendCard(it, status.demo && conditions[it.name])),
+  );
+  $("spend").hidden = !status.backend_caps.length;
+  render(
+    $("caps"),
+    status.backend_caps.map((it) => capMeter(it, h("b", it.name))),
   );
   drawChart();
   offerChoices(status);
@@ -130,6 +133,7 @@ $("chart").onpointermove = $("chart").onpointerleave = ({ type, clientX }) => {
 
 watchDecisions(attempt);
 watchPrompt(attempt);
+watchTeams(attempt);
 
 async function poll() {
   if (!document.hidden && $("sign-in").hidden) await attempt(refresh);

@@ -3,7 +3,6 @@
 import { h } from "./dom.js";
 import { NONE, count, limits, mark, meter, percent, period, sum, usd } from "./format.js";
 
-const MAX_CAPS = 12;
 const NEARLY_SPENT = 0.9;
 
 const judged = (budget) => budget.met + budget.missed;
@@ -26,7 +25,7 @@ export function tiles(status) {
       all ? percent(met / all) : NONE,
       "",
       verdict,
-      short.length ? "bad" : all ? "good" : "",
+      short.length ? "bad" : rejected ? "warn" : all ? "good" : "",
     ),
     tile(
       "Output",
@@ -87,18 +86,16 @@ function classRow(budget) {
   );
 }
 
-export function caps(all) {
-  const used = (cap) => (cap.cap_usd ? cap.spent_usd / cap.cap_usd : 1);
-  const fullest = all.toSorted((a, b) => used(b) - used(a)).slice(0, MAX_CAPS);
-  return fullest.map((cap) =>
+/** `label` is optional, and says whose cap it is. */
+export function capMeter(cap, label) {
+  const used = cap.cap_usd ? cap.spent_usd / cap.cap_usd : 1;
+  return h(
+    `div.cap.${used >= NEARLY_SPENT ? "short" : ""}`,
     h(
-      `div.cap.${used(cap) >= NEARLY_SPENT ? "short" : ""}`,
-      h(
-        "p.spread",
-        h("span", h("b", cap.name), " ", h("span.soft", cap.scope)),
-        h("span.soft.small", `${usd(cap.spent_usd)} of ${usd(cap.cap_usd)} a ${cap.period}`),
-      ),
-      meter(used(cap)),
+      "p.spread",
+      label,
+      h("span.soft.small", `${usd(cap.spent_usd)} of ${usd(cap.cap_usd)} a ${cap.period}`),
     ),
+    meter(used),
   );
 }
