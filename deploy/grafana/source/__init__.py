@@ -7,6 +7,7 @@ from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from deploy.grafana.source.accelerators import accelerators
 from deploy.grafana.source.cost import cost
 from deploy.grafana.source.overview import overview
+from deploy.grafana.source.teams import teams
 
 FOLDER = Path(__file__).parent.parent / "dashboards"
 
@@ -16,5 +17,5 @@ def files() -> dict[str, str]:
     encoder = JSONEncoder(indent=2)
     return {
         f"{build.__name__}.json": encoder.encode(build()) + "\n"
-        for build in (overview, accelerators, cost)
+        for build in (overview, accelerators, cost, teams)
     }

@@ -69,7 +69,7 @@ def _spend() -> list[Panel]:
     )
     caps = graph(
         "Spend caps used",
-        "For keys and backends that set spend_usd. Days and months are UTC.",
+        "For teams, keys and backends that set spend_usd. Days and months are UTC.",
         "percentunit",
         {"{{scope}} {{name}}, {{period}}": f"max by (scope, name, period) ({used})"},
     )
