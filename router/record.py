@@ -3,7 +3,7 @@
 It holds no prompt, answer or key; `key` is the key's name in the config.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -119,6 +119,17 @@ class RequestRecord:
     def moved_from(self) -> Move | None:
         """That of the attempt whose answer the caller got, or else of the latest."""
         return (self.first_delivered or self.attempts[-1]).moved_from if self.attempts else None
+
+    def fastest_cost_usd(self, delivered: AttemptRecord, prices: Mapping[str, Price]) -> float:
+        """The answer's tokens, priced on the endpoint that was predicted to finish it first."""
+        fastest = delivered.chosen
+        for candidate in delivered.candidates:
+            if candidate.latency_s and candidate.latency_s < (fastest.latency_s or 0):
+                fastest = candidate
+        price = prices.get(fastest.endpoint)
+        if price is None or fastest.endpoint == delivered.endpoint:
+            return delivered.cost_usd
+        return price.cost_usd(self.input_tokens, self.output_tokens, self.cached_tokens)
 
     def note_decision(self, decision: Decision) -> None:
         self.reason, self.candidates = decision.reason, decision.candidates

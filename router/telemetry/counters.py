@@ -207,22 +207,8 @@ class Counters:
         if move := record.moved_from:
             self.routes[record.model, backend_of(move.endpoint)].moves[move.why] += 1
         if attempt := record.first_delivered:
-            route.fastest_cost_usd += _fastest_cost_usd(record, attempt, prices)
+            route.fastest_cost_usd += record.fastest_cost_usd(attempt, prices)
             # Skip an answer that another backend continued, and tokenizing, which has no input
             # tokens. Their times do not describe this backend.
             if attempt.status == "completed" and not record.error_code and record.input_tokens:
                 route.answered(record, attempt)
-
-
-def _fastest_cost_usd(
-    record: RequestRecord, attempt: AttemptRecord, prices: Mapping[str, Price]
-) -> float:
-    """The answer's tokens, priced on the endpoint that was predicted to finish it first."""
-    fastest = attempt.chosen
-    for candidate in attempt.candidates:
-        if candidate.latency_s and candidate.latency_s < (fastest.latency_s or 0):
-            fastest = candidate
-    price = prices.get(fastest.endpoint)
-    if price is None or fastest.endpoint == attempt.endpoint:
-        return attempt.cost_usd
-    return price.cost_usd(record.input_tokens, record.output_tokens, record.cached_tokens)
