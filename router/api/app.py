@@ -27,7 +27,7 @@ from router.api.paths import find_prefix, route_path
 from router.api.responses.recent import RecentItems
 from router.api.responses.reply import ResponsesReply
 from router.api.upload import small_body
-from router.api.usage import usage_routes
+from router.api.usage import team_usage_routes, usage_routes
 from router.errors import ApiError, invalid
 from router.gateway import Gateway
 
@@ -59,6 +59,7 @@ def create_app(gateway: Gateway, extra_admin_routes: Sequence[APIRouter] = ()) -
 
     api = FastAPIOffline(title="latency-router", version=version("latency-router"), redoc_url=None)
     api.include_router(_model_routes(gateway, rules))
+    api.include_router(team_usage_routes(gateway, rules))
     api.include_router(_probe_routes(gateway))
     api.include_router(page_routes())
     for routes in (admin_routes(gateway), usage_routes(gateway), *extra_admin_routes):

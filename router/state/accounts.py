@@ -2,8 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from random import Random
 from time import monotonic
@@ -18,10 +20,11 @@ from router.policy.policy import Policy
 from router.policy.types import EndpointSpec, Flight, Request
 from router.record import AttemptRecord, RequestRecord
 from router.state import refusals
+from router.state.hourly_bill import HourlyBill, Prices
 from router.state.ledger import Ledger
-from router.state.limits import Cap, ExceededLimit, LimitReservation, LocalAccounts
+from router.state.limits import Account, Cap, ExceededLimit, LimitReservation, LocalAccounts
 from router.state.status import StoreStatus
-from router.state.usage import Totals, UsageLabels
+from router.state.usage import Caller, Row, Usage, UsageLabels
 
 if TYPE_CHECKING:
     from router.state.shared import SharedAccounts
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
 
 # Usage reports are read one at a time. These limit how many may wait, and for how long.
 _MAX_REPORTS = 64
+_MAX_REPORTS_PER_TEAM = 8
 _REPORT_WAIT_S = 60.0
 
 
@@ -42,7 +46,7 @@ class Reservation:
 
     def settle(self, attempt: AttemptRecord) -> None:
         """Replace what was reserved with what the attempt used. Called exactly once."""
-        if attempt.cost_usd:
+        if attempt.cost_usd or attempt.owned_usd:
             self._accounts._spend(self._request, attempt)
         if self._limits:
             self._accounts._release(self._limits, attempt.input_tokens + attempt.output_tokens)
@@ -55,6 +59,7 @@ class Accounts:
         directory: Path | None,
         policy: Policy,
         clock: Callable[[], float] = time.time,
+        prices: Prices = dict,
     ) -> None:
         """With no directory, nothing is stored on this machine."""
         self.local = LocalAccounts(clock)
@@ -63,7 +68,10 @@ class Accounts:
         name = f"usage-{self._shared.store.id}" if self._shared else "usage"
         self._ledger = directory and Ledger(directory / f"{name}.sqlite3", self.local.counters)
         self._admitted: dict[Request, LimitReservation] = {}
-        self._reports = 0
+        self._prices = prices
+        self._bill = HourlyBill(self.local, prices, lambda: self.replicas)
+        # The usage reports that are waiting, by team. An admin's are under `None`.
+        self._reports: Counter[str | None] = Counter()
         self.configure(config)
 
     @property
@@ -86,13 +94,15 @@ class Accounts:
         self.local.restore(rows)
         if self._shared:
             await self._shared.start(rows)
+        self._bill.start()
 
     async def close(self) -> None:
+        self._bill.close()
         await asyncio.gather(*(store.close() for store in (self._ledger, self._shared) if store))
 
     async def admit(self, request: Request) -> None:
-        """Raises `ApiError` if the request's key is over a rate."""
-        if rates := self.local.keys[request.key].rates:
+        """Raises `ApiError` if the request's key or team is over a rate."""
+        if rates := self.local.keys[request.key].rates + self.local.teams[request.team].rates:
             tokens = request.prompt_bytes // BYTES_PER_TOKEN + _output_tokens(request)
             reservation = LimitReservation(rates=rates, tokens=tokens)
             await self._acquire(reservation)
@@ -103,10 +113,10 @@ class Accounts:
         if self._shared:
             self._shared.gossip.attempt_sent()
         request, usd = flight.request, flight.worst_cost_usd
-        key, backend = self.local.keys[request.key], self.local.backends[flight.endpoint.backend]
-        if not (backend.rates or (usd and (key.caps or backend.caps))):
+        backend = self.local.backends[flight.endpoint.backend]
+        capped = self._capped(request, backend.name) if usd else []
+        if not (backend.rates or capped):
             return Reservation(self, request, None)
-        capped = [account for account in (key, backend) if usd and account.caps]
         tokens = flight.input_tokens + _output_tokens(request)
         reservation = LimitReservation(capped, usd, backend.rates, tokens)
         await self._acquire(reservation)
@@ -116,47 +126,62 @@ class Accounts:
         """The error that `reserve` is sure to raise because a cap is spent. Does no I/O."""
         if not (self.local.capped and spec.price.metered):
             return None
-        caps = self.local.keys[request.key].caps + self.local.backends[spec.backend].caps
+        caps = [cap for account in self._capped(request, spec.backend) for cap in account.caps]
         return self._spent(caps, worst_cost_usd(request, spec))
 
     def close_request(self, request: Request, record: RequestRecord) -> None:
         """Called once for each request, admitted or not, after its reservations are settled."""
         if self._admitted and (reservation := self._admitted.pop(request, None)):
             self._release(reservation, record.input_tokens + record.output_tokens)
-        for attempt in record.attempts:
-            if attempt.delivered:
-                totals = self._totals(request, record.backend)
-                totals.requests += 1
-                totals.input_tokens += record.input_tokens
-                totals.cached_tokens += record.cached_tokens
-                totals.output_tokens += record.output_tokens
-                return
+        delivered = record.first_delivered
+        if not delivered and record.result not in ("met", "missed"):
+            return
+        # If its fallbacks failed too, the record names the model that was asked for.
+        totals = self.local.counters.edit(self._labels(request, record.model, record.backend))
+        totals.met += record.result == "met"
+        totals.missed += record.result == "missed"
+        if delivered:
+            totals.requests += 1
+            totals.input_tokens += record.input_tokens
+            totals.cached_tokens += record.cached_tokens
+            totals.output_tokens += record.output_tokens
+            totals.fastest_cost_usd += record.fastest_cost_usd(delivered, self._prices())
 
-    async def usage(self, first_day: str, last_day: str) -> list[tuple[UsageLabels, Totals]]:
-        """The usage of all replicas. The same labels can appear more than once: add them up."""
-        if self._reports >= _MAX_REPORTS:
+    async def usage(self, first_day: str, last_day: str, caller: Caller | None = None) -> Usage:
+        """The usage of all replicas, or only what a caller owns of it."""
+        team = caller.team if caller else None
+        if caller and self._reports[team] >= _MAX_REPORTS_PER_TEAM:
+            problem = f"{_MAX_REPORTS_PER_TEAM} usage reports of this team are already waiting."
+            raise refusals.usage_unavailable(problem)
+        if self._reports.total() >= _MAX_REPORTS:
             raise refusals.usage_unavailable(f"{_MAX_REPORTS} usage reports are already waiting.")
-        self._reports += 1
+        if not caller:
+            self._bill.book()
+        self._reports[team] += 1
         try:
             async with asyncio.timeout(_REPORT_WAIT_S):
                 read = self._shared.usage if self._shared else self._local_usage
-                return await read(first_day, last_day)
+                return await read(first_day, last_day, caller)
         except TimeoutError:
             problem = f"Usage was not read within {_REPORT_WAIT_S:g} s. Ask for fewer days."
             raise refusals.usage_unavailable(problem) from None
+        except ApiError as error:
+            if caller:
+                # The cause can name the store's address.
+                error.message = "Usage cannot be read now. An admin key's /admin/usage says why."
+            raise
         finally:
-            self._reports -= 1
+            self._reports -= Counter([team])
 
     async def refresh(self) -> None:
         """Sync with the shared store now, if there is one and it is up."""
         if self._shared:
             await self._shared.refresh()
 
-    async def _local_usage(self, first_day: str, last_day: str) -> list[tuple[UsageLabels, Totals]]:
-        own = [row for row in self.local.counters.rows() if first_day <= row.labels.day <= last_day]
-        stored = await self._ledger.read(first_day, last_day) if self._ledger else []
-        latest = {(writer, labels): totals for writer, labels, totals in stored + own}
-        return [(labels, totals) for (_, labels), totals in latest.items()]
+    async def _local_usage(self, first_day: str, last_day: str, caller: Caller | None) -> Usage:
+        stored = await self._ledger.read(first_day, last_day, caller) if self._ledger else []
+        own = self.local.counters.scan(first_day, last_day, caller)
+        return await asyncio.to_thread(_latest, chain(stored, own))
 
     async def _acquire(self, reservation: LimitReservation) -> None:
         if error := self._spent(reservation.caps, reservation.usd):
@@ -198,37 +223,52 @@ class Accounts:
             if not cap.has_room(reservation.usd, replicas if rule == "share" else 1):
                 return cap
         for rate in reservation.rates:
-            if wait_s := rate.bucket(now, replicas).wait_s(reservation.amount(rate), now):
+            if wait_s := rate.bucket(now, replicas).wait_s(reservation.amounts[rate], now):
                 return rate, wait_s
-        for rate in reservation.rates:
-            rate.bucket(now, replicas).take(reservation.amount(rate), now)
+        for rate, amount in reservation.amounts.items():
+            rate.bucket(now, replicas).take(amount, now)
         self.local.grant(reservation, "process")
         return None
 
     def _release(self, reservation: LimitReservation, used_tokens: int) -> None:
         self.local.release(reservation)
-        for rate in reservation.rates:
+        for rate, amount in reservation.amounts.items():
             if rate.unit == "tokens" and self._shared and reservation.granted_by == "store":
-                self._shared.correct(rate, used_tokens - reservation.tokens)
+                self._shared.correct(rate, used_tokens - amount)
             elif rate.unit == "tokens":
                 now = monotonic()
-                rate.bucket(now, self.replicas).take(used_tokens - reservation.tokens, now)
+                rate.bucket(now, self.replicas).take(used_tokens - amount, now)
         if self._shared and reservation.accounts:
             self._shared.sync_soon()
 
     def _spend(self, request: Request, attempt: AttemptRecord) -> None:
-        totals, usd = self._totals(request, attempt.backend), attempt.cost_usd
+        labels = self._labels(request, request.model, attempt.backend)
+        totals, usd = self.local.counters.edit(labels), attempt.cost_usd
+        totals.owned_usd += attempt.owned_usd
+        if not usd:
+            return
         totals.cost_usd += usd
         if attempt.role == "hedge":
             totals.hedged_usd += usd
         if attempt.estimated:
             totals.estimated_usd += usd
-        self.local.keys[request.key].spend(usd)
-        self.local.backends[attempt.backend].spend(usd)
+        for account in self.local.charged_for(labels):
+            account.spend(usd)
 
-    def _totals(self, request: Request, backend: str) -> Totals:
-        labels = UsageLabels(self.local.today().day, request.key, request.model, backend)
-        return self.local.counters.edit(labels)
+    def _capped(self, request: Request, backend: str) -> list[Account]:
+        local = self.local
+        accounts = local.keys[request.key], local.teams[request.team], local.backends[backend]
+        return [account for account in accounts if account.caps]
+
+    def _labels(self, request: Request, model: str, backend: str) -> UsageLabels:
+        day, class_name = self.local.today().day, request.budget.class_name
+        return UsageLabels(day, request.key, model, backend, request.team, class_name)
+
+
+def _latest(rows: Iterable[Row]) -> Usage:
+    """Of the rows that one writer has under the same labels, the last."""
+    latest = {(writer, labels): totals for writer, labels, totals in rows}
+    return [(labels, totals) for (_, labels), totals in latest.items()]
 
 
 async def probe_store(config: Config) -> "ServerSettings | str":

@@ -3,54 +3,102 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from router.state.usage import Totals, UsageLabels
+from router.state.usage import LABEL_NAMES, Caller, Totals, Usage
 
+# Spreadsheets read columns by position, so new ones go at the end.
+_COLUMNS = (
+    *("requests", "input_tokens", "cached_tokens", "output_tokens"),
+    *("cost_usd", "hedged_usd", "estimated_usd", "owned_usd", "saved_usd", "met", "missed"),
+)
 # Some spreadsheets skip leading white space, and take the full-width signs too.
 _FORMULA_START = re.compile(r"[\s=+\-@\uff1d\uff0b\uff0d\uff20]")
 
 
 class Export:
+    """Its methods take time in proportion to the usage, so call them in a thread."""
+
     def __init__(
         self,
-        usage: Iterable[tuple[UsageLabels, Totals]],
+        usage: Usage,
         only: Mapping[str, str],
         by: Sequence[str],
+        caller: Caller | None = None,
     ) -> None:
-        self._by = by
-        self._groups: dict[tuple[str, ...], Totals] = {}
-        for labels, totals in usage:
-            if all(getattr(labels, name) == value for name, value in only.items()):
-                group = tuple(getattr(labels, name) for name in by)
-                self._groups[group] = self._groups.get(group, Totals()) + totals
+        """With a caller, `usage` is what it owns."""
+        self._usage, self._only, self._by, self._caller = usage, only, by, caller
 
     def json(self) -> bytes:
-        total = _rounded(sum(self._groups.values(), Totals()))
-        return msgspec.json.encode({"object": "list", "data": self._rows(), "total": total})
+        groups = self._groups()
+        total = _columns(sum(groups.values(), Totals()))
+        report = {"object": "list", "data": self._rows(groups), "total": total}
+        return msgspec.json.encode(report if self._caller else report | self._idle())
 
     def csv(self) -> bytes:
         text = io.StringIO()
         writer = csv.writer(text)
-        writer.writerow([*self._by, *Totals.__struct_fields__])
-        writer.writerows([_cell(value) for value in row.values()] for row in self._rows())
+        writer.writerow([*self._by, *_COLUMNS])
+        writer.writerows(map(_cell, row.values()) for row in self._rows(self._groups()))
         return text.getvalue().encode()
 
-    def _rows(self) -> list[dict[str, Any]]:
+    def _groups(self) -> dict[tuple[str, ...], Totals]:
+        only = [(LABEL_NAMES.index(name), value) for name, value in self._only.items()]
+        by = [LABEL_NAMES.index(name) for name in self._by]
+        groups: defaultdict[tuple[str, ...], Totals] = defaultdict(Totals)
+        for labels, totals in self._usage:
+            if self._caller and labels.team != self._caller.team:
+                # Hidden before the filters, so that they cannot test for another team's name.
+                labels = labels._replace(team="")
+            if labels.model and all(labels[index] == value for index, value in only):
+                groups[tuple(labels[index] for index in by)] += totals
+        return groups
+
+    def _rows(self, groups: Mapping[tuple[str, ...], Totals]) -> list[dict[str, Any]]:
         return [
-            dict(zip(self._by, group, strict=True)) | _rounded(self._groups[group])
-            for group in sorted(self._groups)
+            dict(zip(self._by, group, strict=True)) | _columns(groups[group])
+            for group in sorted(groups)
         ]
 
+    def _idle(self) -> dict[str, Any]:
+        """The hourly bill, and the part that no request used. It has only a day and a backend."""
+        bill_usd: defaultdict[tuple[str, str], float] = defaultdict(float)
+        owned_usd: defaultdict[tuple[str, str], float] = defaultdict(float)
+        for labels, totals in self._usage:
+            if labels.backend == self._only.get("backend", labels.backend):
+                bill_usd[labels.day, labels.backend] += totals.hourly_usd
+                owned_usd[labels.day, labels.backend] += totals.owned_usd
+        by = [name for name in self._by if name in ("day", "backend")]
+        groups: defaultdict[tuple[str, ...], list[tuple[str, str]]] = defaultdict(list)
+        billed = [part for part, usd in bill_usd.items() if usd]
+        for day, backend in billed:
+            groups[tuple(day if name == "day" else backend for name in by)].append((day, backend))
 
-def _rounded(totals: Totals) -> dict[str, float]:
+        def columns(parts: list[tuple[str, str]]) -> dict[str, float]:
+            return {
+                "hourly_usd": _rounded(sum(bill_usd[it] for it in parts)),
+                "idle_usd": _rounded(sum(max(bill_usd[it] - owned_usd[it], 0) for it in parts)),
+            }
+
+        rows = [dict(zip(by, it, strict=True)) | columns(groups[it]) for it in sorted(groups)]
+        return {"idle": rows, "idle_total": columns(billed)}
+
+
+def _columns(totals: Totals) -> dict[str, float]:
+    values = msgspec.structs.asdict(totals)
+    values["saved_usd"] = totals.fastest_cost_usd - totals.cost_usd
     return {
-        name: round(float(value), 12) if name.endswith("_usd") else value
-        for name, value in msgspec.structs.asdict(totals).items()
+        name: _rounded(values[name]) if name.endswith("_usd") else values[name] for name in _COLUMNS
     }
+
+
+def _rounded(usd: float) -> float:
+    # Adding 0.0 turns -0.0 and an int into a plain float.
+    return round(usd, 12) + 0.0
 
 
 def _cell(value: str | float) -> str:

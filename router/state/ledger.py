@@ -11,7 +11,7 @@ from router.state import ledger_file, refusals
 from router.state.ledger_file import FAILURES
 from router.state.status import StoreStatus
 from router.state.stopping import stop
-from router.state.usage import Row, UsageCounters
+from router.state.usage import Caller, Row, UsageCounters
 
 _INTERVAL_S = 0.25
 # Start-up reads the whole file, to verify it.
@@ -64,9 +64,9 @@ class Ledger:
         for thread in (self._writer, self._reader):
             thread.shutdown(wait=False, cancel_futures=True)
 
-    async def read(self, first_day: str, last_day: str) -> list[Row]:
+    async def read(self, first_day: str, last_day: str, caller: Caller | None) -> list[Row]:
         """Raises `ApiError` if the file cannot be read."""
-        reading = self._reader.submit(ledger_file.read, self.path, first_day, last_day)
+        reading = self._reader.submit(ledger_file.read, self.path, first_day, last_day, caller)
         try:
             return await asyncio.wrap_future(reading)
         except FAILURES as error:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import astuple
 
-from router.state.usage import KEPT_DAYS, Row, Totals, UsageLabels
+from router.state.usage import KEPT_DAYS, LABEL_NAMES, Caller, Row, Totals, UsageLabels
 
 _LOCK_WAIT_S = 5.0
 _SMALLEST_PAGE_BYTES = 512
@@ -37,21 +37,62 @@ MIGRATIONS = [
         PRIMARY KEY (day, key, model, backend, writer)
     ) WITHOUT ROWID
     """,
+    # SQLite cannot change a primary key, so the table is copied.
+    """
+    ALTER TABLE usage RENAME TO usage_v1;
+    CREATE TABLE usage (
+        day TEXT NOT NULL,
+        key TEXT NOT NULL,
+        model TEXT NOT NULL,
+        backend TEXT NOT NULL,
+        writer TEXT NOT NULL,
+        requests INTEGER NOT NULL,
+        input_tokens INTEGER NOT NULL,
+        cached_tokens INTEGER NOT NULL,
+        output_tokens INTEGER NOT NULL,
+        cost_usd REAL NOT NULL,
+        hedged_usd REAL NOT NULL,
+        estimated_usd REAL NOT NULL,
+        team TEXT NOT NULL,
+        class TEXT NOT NULL,
+        owned_usd REAL NOT NULL,
+        fastest_cost_usd REAL NOT NULL,
+        met INTEGER NOT NULL,
+        missed INTEGER NOT NULL,
+        hourly_usd REAL NOT NULL,
+        PRIMARY KEY (day, key, model, backend, team, class, writer)
+    ) WITHOUT ROWID;
+    INSERT INTO usage SELECT *, '', '', 0, cost_usd, 0, 0, 0 FROM usage_v1;
+    DROP TABLE usage_v1;
+    CREATE INDEX usage_by_key ON usage (key, day);
+    CREATE INDEX usage_by_team ON usage (team, day)
+    """,
 ]
 
 # SQLite's messages can quote a damaged schema, which need not be UTF-8.
 FAILURES = (sqlite3.Error, OSError, UnicodeDecodeError)
 
-_COLUMNS = ("writer", *UsageLabels._fields, *Totals.__struct_fields__)
+_COLUMNS = ("writer", *LABEL_NAMES, *Totals.__struct_fields__)
 _SELECT = f"SELECT {', '.join(_COLUMNS)} FROM usage"
 _REPLACE = f"REPLACE INTO usage ({', '.join(_COLUMNS)}) VALUES ({', '.join('?' * len(_COLUMNS))})"
-# These are the first schema's columns, because a file is verified before it is migrated.
-_FIND_BAD_ROW = """
-    SELECT 1 FROM usage
-    WHERE date(day) IS NOT day
-        OR typeof(key) || typeof(model) || typeof(backend) != 'texttexttext'
-        OR typeof(max(requests, input_tokens, cached_tokens, output_tokens,
-            cost_usd, hedged_usd, estimated_usd)) NOT IN ('integer', 'real')
+# What is impossible in the columns of each migration. A file is verified before it is migrated.
+_IMPOSSIBLE = [
+    """
+    date(day) IS NOT day
+    OR typeof(key) || typeof(model) || typeof(backend) != 'texttexttext'
+    OR typeof(max(requests, input_tokens, cached_tokens, output_tokens,
+        cost_usd, hedged_usd, estimated_usd)) NOT IN ('integer', 'real')
+    """,
+    """
+    typeof(team) || typeof(class) != 'texttext'
+    OR typeof(max(owned_usd, fastest_cost_usd, met, missed, hourly_usd)) NOT IN ('integer', 'real')
+    """,
+]
+_IN_DAYS = f"{_SELECT} WHERE day BETWEEN :first_day AND :last_day"
+# `Caller.owns`, as one search of each index.
+_OWNED = f"""
+    {_IN_DAYS} AND key = :key
+    UNION ALL {_IN_DAYS} AND team = :team AND :team != '' AND key != :key
 """
 
 
@@ -65,7 +106,8 @@ def load(path: Path, month: str) -> list[Row]:
     with _open(path) as db:
         if db.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
             raise _damaged("SQLite's integrity check fails")
-        if db.execute(_FIND_BAD_ROW).fetchone():
+        impossible = " OR ".join(_IMPOSSIBLE[: _version(db)])
+        if db.execute(f"SELECT 1 FROM usage WHERE {impossible}").fetchone():
             raise _damaged("a row holds an impossible value")
         _migrate(db)
         latest = "SELECT DISTINCT day FROM usage ORDER BY day DESC LIMIT ?"
@@ -73,12 +115,15 @@ def load(path: Path, month: str) -> list[Row]:
         return _rows(db.execute(query, (KEPT_DAYS, f"{month}-01", f"{month}-31")))
 
 
-def read(path: Path, first_day: str, last_day: str) -> list[Row]:
+def read(path: Path, first_day: str, last_day: str, caller: Caller | None = None) -> list[Row]:
     if not path.exists():
         return []
     with _open(path) as db:
         _migrate(db)
-        return _rows(db.execute(f"{_SELECT} WHERE day BETWEEN ? AND ?", (first_day, last_day)))
+        days = {"first_day": first_day, "last_day": last_day}
+        if caller:
+            return _rows(db.execute(_OWNED, days | caller._asdict()))
+        return _rows(db.execute(_IN_DAYS, days))
 
 
 def write(path: Path, rows: list[Row]) -> bool:
@@ -142,7 +187,7 @@ def _damaged(sign: str) -> sqlite3.DatabaseError:
 
 
 def _rows(found: sqlite3.Cursor) -> list[Row]:
-    return [Row(row[0], UsageLabels(*row[1:5]), Totals(*row[5:])) for row in found.fetchall()]
+    return [Row(row[0], UsageLabels(*row[1:7]), Totals(*row[7:])) for row in found.fetchall()]
 
 
 def _version(db: sqlite3.Connection) -> int:
@@ -160,6 +205,8 @@ def _migrate(db: sqlite3.Connection) -> None:
     with db:
         db.execute("BEGIN IMMEDIATE")
         # Read the version again: another process may have migrated while this one waited.
-        for statement in MIGRATIONS[_version(db) :]:
-            db.execute(statement)
+        for migration in MIGRATIONS[_version(db) :]:
+            # `executescript` would commit first.
+            for statement in migration.split(";"):
+                db.execute(statement)
         db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")

@@ -9,11 +9,11 @@ from backends.token_bucket import TokenBucket
 from router.config.schema import Config
 from router.config.state import Rates, SpendCaps
 from router.state.calendar import Period, Today
-from router.state.usage import KEPT_DAYS, Row, UsageCounters
+from router.state.usage import KEPT_DAYS, Row, UsageCounters, UsageLabels
 
 log = logging.getLogger(__name__)
 
-Scope = Literal["key", "backend"]
+Scope = Literal["key", "team", "backend"]
 Unit = Literal["requests", "tokens"]
 
 # Sums of floats are not exact, and a cap that is met exactly has not been passed.
@@ -95,7 +95,7 @@ class Rate:
 
 
 class Account:
-    """A key or a backend."""
+    """A key, a team or a backend."""
 
     def __init__(self, scope: Scope, name: str) -> None:
         self.scope, self.name, self.id = scope, name, f"{scope}:{name}"
@@ -147,20 +147,18 @@ class LimitReservation:
     tokens: int = 0
     # Whose token buckets were charged, and so must be corrected at the end.
     granted_by: Literal["process", "store"] | None = None
+    # What it takes from each rate.
+    amounts: dict[Rate, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # Reserve at most a full bucket. If this replica died, a larger estimate would never be
         # refunded, and would leave the bucket in debt.
         for rate in self.rates:
-            if rate.unit == "tokens" and self.tokens > rate.per_minute:
-                self.tokens = rate.per_minute
+            self.amounts[rate] = min(self.tokens, rate.per_minute) if rate.unit == "tokens" else 1
 
     @property
     def caps(self) -> list[Cap]:
         return [cap for account in self.accounts for cap in account.caps]
-
-    def amount(self, rate: Rate) -> int:
-        return self.tokens if rate.unit == "tokens" else 1
 
 
 # Why a reservation was refused: a cap, or a rate with the seconds until it has room.
@@ -181,7 +179,9 @@ class LocalAccounts:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.clock = clock
         self.counters = UsageCounters()
-        self.keys, self.backends = _AccountsByName("key"), _AccountsByName("backend")
+        self.keys = _AccountsByName("key")
+        self.teams = _AccountsByName("team")
+        self.backends = _AccountsByName("backend")
         self.capped: list[Account] = []
         self.reserving: set[Account] = set()
         self._today = Today(clock())
@@ -203,8 +203,16 @@ class LocalAccounts:
         self.today()
         return [cap for account in self.capped for cap in account.caps]
 
+    def charged_for(self, labels: UsageLabels) -> tuple[Account, ...]:
+        """The accounts whose caps a row's cost counts against."""
+        return self.keys[labels.key], self.teams[labels.team], self.backends[labels.backend]
+
     def configure(self, config: Config) -> None:
-        for accounts, entries in ((self.keys, config.keys), (self.backends, config.backends)):
+        for accounts, entries in (
+            (self.keys, config.keys),
+            (self.teams, config.teams),
+            (self.backends, config.backends),
+        ):
             for name in accounts.keys() - entries.keys():
                 accounts[name].limit(SpendCaps(), Rates())
             for name, entry in entries.items():
@@ -214,7 +222,7 @@ class LocalAccounts:
     def restore(self, rows: Iterable[Row]) -> None:
         today = self.today()
         for _, labels, totals in rows:
-            for account in (self.keys[labels.key], self.backends[labels.backend]):
+            for account in self.charged_for(labels):
                 account.day.restore(labels.day, today.day, totals.cost_usd)
                 account.month.restore(labels.day[:7], today.month, totals.cost_usd)
 
@@ -234,4 +242,4 @@ class LocalAccounts:
                 self.reserving.discard(account)
 
     def _accounts(self) -> list[Account]:
-        return [*self.keys.values(), *self.backends.values()]
+        return [*self.keys.values(), *self.teams.values(), *self.backends.values()]

@@ -34,9 +34,9 @@ from router.state.store import (
     ServerSettings,
     Store,
     Update,
-    pack_rows,
 )
-from router.state.usage import Row, Totals, UsageLabels
+from router.state.store_rows import pack_rows
+from router.state.usage import Caller, Row, Usage
 
 _INTERVAL_S = 0.25
 _REFRESH_S = 1.0
@@ -132,12 +132,12 @@ class SharedAccounts:
         self._refresh_at = 0.0
         await self.reserve(LimitReservation())
 
-    async def usage(self, first_day: str, last_day: str) -> list[tuple[UsageLabels, Totals]]:
+    async def usage(self, first_day: str, last_day: str, caller: Caller | None) -> Usage:
         await self.refresh()
         try:
             if self.status.problem:
                 raise StoreError(self.status.problem)
-            return await self.store.usage(first_day, last_day)
+            return await self.store.usage(first_day, last_day, caller)
         except StoreError as error:
             problem = f"Usage is in the shared store, which fails: {error}"
             raise refusals.usage_unavailable(problem) from None
@@ -236,7 +236,7 @@ class SharedAccounts:
             watched.update(self._local.capped)
         # If the store has lost spend, it must be raised before these rows add to it.
         for _, labels, _ in batch.own:
-            for account in (self._local.keys[labels.key], self._local.backends[labels.backend]):
+            for account in self._local.charged_for(labels):
                 if account.caps:
                     watched.add(account)
         return watched
@@ -297,7 +297,7 @@ def _reserve_request(reservation: LimitReservation) -> ReserveRequest:
         reservation.usd,
         [account.id for account in reservation.accounts],
         [(cap.account.id, cap.period, cap.limit_usd) for cap in reservation.caps],
-        [(rate.id, rate.per_minute, reservation.amount(rate)) for rate in reservation.rates],
+        [(rate.id, rate.per_minute, amount) for rate, amount in reservation.amounts.items()],
     )
 
 

@@ -1,8 +1,8 @@
-"""The client of the shared store, Redis or Valkey. `sync.lua` is the script that it runs there."""
+"""The client of the shared store, Redis or Valkey. It runs the Lua scripts beside it there."""
 
 import asyncio
 import hashlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from importlib.resources import files
 from typing import Any, Literal, NamedTuple
@@ -10,21 +10,17 @@ from urllib.parse import parse_qs, urlsplit
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import astuple
 from redis.exceptions import ResponseError
 
 from router.config.state import StateConfig
 from router.state.connection import StoreConnection, StoreError
-from router.state.usage import Row, Totals, UsageLabels
+from router.state.store_rows import PackedRow, label_patterns, unpack_day
+from router.state.usage import Caller, Usage
 
-# Part of every key. A release that stores what an earlier one would misread must bump it, and
-# migrate the usage.
-_FORMAT = "v1"
+# Part of every key. What an earlier release would misread goes in a new format: see store_rows.py.
+_FORMATS = ("v1", "v2")
 # A member of `days`, which a set that was lost and then added to lacks. It sorts before every day.
 _INTACT = "!intact"
-
-# Writer, day, key, backend, labels, totals, and the totals that the store was given before.
-_PackedRow = tuple[str, str, str, str, str, tuple[float, ...], tuple[float, ...]]
 
 
 class ServerSettings(NamedTuple):
@@ -58,7 +54,7 @@ class Update(Struct):
     recent_days: list[str]
     # By day, the last confirmed update that delivered rows of that day.
     receipts: dict[str, int]
-    rows: list[_PackedRow]
+    rows: list[PackedRow]
     reserved: dict[str, float]
     corrections: list[tuple[str, int, int]]
     reserve_requests: list[ReserveRequest]
@@ -86,17 +82,6 @@ class SyncResult(Struct, array_like=True):
     balances: list[Balance]
 
 
-def pack_rows(rows: Iterable[tuple[Row, Totals | None]]) -> list[_PackedRow]:
-    return [
-        (
-            *(writer, labels.day, labels.key, labels.backend, _json(labels[1:])),
-            astuple(totals),
-            astuple(earlier) if earlier else (),
-        )
-        for (writer, labels, totals), earlier in rows
-    ]
-
-
 class Store:
     def __init__(self, config: StateConfig) -> None:
         assert config.url
@@ -105,12 +90,14 @@ class Store:
         self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         place = f"{self.address} {parse_qs(parts.query).get('db')} {config.prefix}"
         self.id = hashlib.sha256(place.encode()).hexdigest()[:12]
-        self._prefix = f"{config.prefix}:{_FORMAT}:"
+        self._prefixes = [f"{config.prefix}:{name}:" for name in _FORMATS]
+        # All but usage is in the first format only.
+        self._prefix = self._prefixes[0]
         self._connections = [StoreConnection(url, config.timeout_s) for _ in range(4)]
         self._syncer, self._publisher, self._subscriber, self._reader = self._connections
         self._reading = asyncio.Lock()
-        script = (files(__package__) / "sync.lua").read_text()
-        self._sync = self._syncer.redis.register_script(script)
+        self._sync = self._syncer.redis.register_script(_script("sync.lua"))
+        self._read_usage = self._reader.redis.register_script(_script("read_usage.lua"))
         # Pub/sub channels are shared by all databases, so the name includes the database.
         database = self._syncer.redis.connection_pool.connection_kwargs.get("db", 0)
         self._channel = f"{self._prefix}load:{database}"
@@ -122,7 +109,7 @@ class Store:
         """`None` if the store has lost data that it had confirmed. Then nothing was done."""
         reconnects = self._syncer.stale
         async with self._syncer.call():
-            reply = await self._sync(args=[self._prefix, _json(update)])
+            reply = await self._sync(args=[*self._prefixes, msgspec.json.encode(update)])
             result = msgspec.convert(reply, SyncResult, strict=False) if reply else None
         if reconnects:
             # A demoted primary still relays messages, so these two would never leave it.
@@ -149,18 +136,19 @@ class Store:
                 await channel.subscribe(self._channel)
             yield receive
 
-    async def usage(self, first_day: str, last_day: str) -> list[tuple[UsageLabels, Totals]]:
-        found, width = [], len(Totals.__struct_fields__)
+    async def usage(self, first_day: str, last_day: str, caller: Caller | None) -> Usage:
+        found, patterns = [], label_patterns(caller)
         async with self._reading:
             # A demoted primary still answers reads, with old data.
             self._reader.stale = True
             for day in (day for day in await self._days() if first_day <= day <= last_day):
-                async with self._reader.call() as redis:
-                    stored = await redis.hgetall(f"{self._prefix}usage:{day}")
-                    for names, text in stored.items():
-                        # A later release may have added totals.
-                        totals = Totals(*msgspec.json.decode(text)[:width])
-                        found.append((UsageLabels(day, *msgspec.json.decode(names)), totals))
+                keys = [f"{prefix}usage:{day}" for prefix in self._prefixes]
+                async with self._reader.call():
+                    reply = await self._read_usage(keys, patterns)
+                try:
+                    found += await asyncio.to_thread(unpack_day, day, reply, caller)
+                except msgspec.MsgspecError as error:
+                    raise StoreError(f"the usage of {day} is malformed: {error}") from None
         return found
 
     async def settings(self) -> ServerSettings:
@@ -177,18 +165,18 @@ class Store:
 
     async def _days(self) -> set[str]:
         """The days that may have usage. If their set was lost, it is rebuilt from the keys."""
-        days_key, usage_prefix = f"{self._prefix}days", f"{self._prefix}usage:"
+        days_key = f"{self._prefix}days"
         async with self._reader.call() as redis:
             days = {str(day) for day in await redis.smembers(days_key)}
         if _INTACT not in days:
-            pattern = f"{usage_prefix}????-??-??"
+            pattern = f"{self._prefix.removesuffix('v1:')}v?:usage:????-??-??"
             cursor = None
             # An ACL may forbid SCAN, and a full store the write. Then use what is known.
             while cursor != 0:
                 async with self._reader.call() as redis:
                     try:
                         cursor, keys = await redis.scan(cursor or 0, pattern, count=10_000)
-                        days.update(str(key).removeprefix(usage_prefix) for key in keys)
+                        days.update(str(key).rpartition(":")[2] for key in keys)
                         if cursor == 0:
                             await redis.sadd(days_key, _INTACT, *days)
                     except ResponseError:
@@ -196,5 +184,5 @@ class Store:
         return days - {_INTACT}
 
 
-def _json(value: Any) -> str:
-    return msgspec.json.encode(value).decode()
+def _script(name: str) -> str:
+    return (files(__package__) / name).read_text()

@@ -11,6 +11,9 @@
 --   number:ID              the replica's last update              a week after its lease ends
 --   rate:RATE              how much is used, and when             until it has refilled
 --
+-- All are in format v1. `usage` and `seen` are also in v2, with more labels and totals, as
+-- store_rows.py explains. The spend of keys and backends is counted from v1, and of teams from v2.
+--
 -- Any of these can be lost. A sum is rebuilt here from its parts: `usage` from `seen`, and `spend`
 -- from `usage`. Spend is also raised to the most that a replica has ever been told. Repairs take a
 -- maximum and never add, so they can be repeated. If `seen` or a reservation is lost, the reply is
@@ -22,7 +25,8 @@
 -- Replicas of every release with format v1 run their own scripts on these keys. The first release
 -- ignores receipts and the INTACT field, and has keys `since:*` of its own.
 
-local prefix, update = ARGV[1], cjson.decode(ARGV[2])
+local prefixes, update = {v1 = ARGV[1], v2 = ARGV[2]}, cjson.decode(ARGV[3])
+local prefix = prefixes.v1
 local call = redis.call
 local DAY_S, ROUNDING_USD = 86400, 1e-12
 -- The place of `cost_usd` in usage.py's `Totals`.
@@ -34,7 +38,9 @@ local time = call('TIME')
 local now = time[1] + time[2] / 1e6
 local reserved_key, leases_key = prefix .. 'reserved', prefix .. 'leases'
 
-local function key_of(kind, name) return prefix .. kind .. ':' .. name end
+local function key_of(kind, name, format)
+  return prefixes[format or 'v1'] .. kind .. ':' .. name
+end
 
 local spend_keys = {day = key_of('spend', update.day), month = key_of('spend', update.month)}
 
@@ -78,13 +84,19 @@ local function set_totals(key, field, totals)
   call('HSET', key, field, '[' .. table.concat(texts, ',') .. ']')
 end
 
+local function accounts_of(labels, format)
+  local key, _, backend, team = unpack(cjson.decode(labels))
+  if format == 'v1' then return {'key:' .. key, 'backend:' .. backend} end
+  return team ~= '' and {'team:' .. team} or {}
+end
+
 -- Raises `usage` to the sum of `seen`. Returns what `usage` holds beyond that, by labels: the usage
 -- whose writers are no longer known, because `seen` was lost.
-local unattributed_by_day = {}
-local function reconcile(day)
-  if unattributed_by_day[day] then return unattributed_by_day[day] end
-  local usage_key, seen_sums = key_of('usage', day), {}
-  for field, totals in pairs(to_table(call('HGETALL', key_of('seen', day)), cjson.decode)) do
+local unattributed_by_key = {}
+local function reconcile(usage_key, seen_key)
+  if unattributed_by_key[usage_key] then return unattributed_by_key[usage_key] end
+  local seen_sums = {}
+  for field, totals in pairs(to_table(call('HGETALL', seen_key), cjson.decode)) do
     local labels = field:match('%[.*')
     if labels then seen_sums[labels] = add_to(seen_sums[labels] or {}, totals) end
   end
@@ -99,23 +111,26 @@ local function reconcile(day)
     if is_short then set_totals(usage_key, labels, sums) end
     unattributed[labels] = rest
   end
-  unattributed_by_day[day] = unattributed
+  unattributed_by_key[usage_key] = unattributed
   return unattributed
 end
 
 local function restore_usage(day)
-  if call('EXISTS', key_of('usage', day)) == 0 and call('EXISTS', key_of('seen', day)) == 1 then
-    reconcile(day)
-    call('SADD', prefix .. 'days', day)
+  for format in pairs(prefixes) do
+    local usage_key, seen_key = key_of('usage', day, format), key_of('seen', day, format)
+    if call('EXISTS', usage_key) == 0 and call('EXISTS', seen_key) == 1 then
+      reconcile(usage_key, seen_key)
+      call('SADD', prefix .. 'days', day)
+    end
   end
 end
 
 -- `earlier` is what the store was given of this row before. Returns whether it had forgotten some.
-local function deliver(writer, day, key, backend, labels, totals, earlier)
-  local usage_key, seen_key = key_of('usage', day), key_of('seen', day)
+local function deliver(format, writer, day, labels, totals, earlier)
+  local usage_key, seen_key = key_of('usage', day, format), key_of('seen', day, format)
   local seen, unattributed = get_totals(seen_key, writer .. labels), nil
   for i, total in ipairs(earlier) do
-    if total > (seen[i] or 0) then unattributed = reconcile(day)[labels] or {} end
+    if total > (seen[i] or 0) then unattributed = reconcile(usage_key, seen_key)[labels] or {} end
   end
   local new_usd = totals[COST] - math.max(seen[COST] or 0, earlier[COST] or 0)
   local sums = get_totals(usage_key, labels)
@@ -130,11 +145,11 @@ local function deliver(writer, day, key, backend, labels, totals, earlier)
   end
   set_totals(usage_key, labels, sums)
   set_totals(seen_key, writer .. labels, seen)
+  local accounts = new_usd > 0 and accounts_of(labels, format) or {}
   for _, period in ipairs({day, day:sub(1, 7)}) do
     local spend_key = key_of('spend', period)
-    if new_usd > 0 then
-      call('HINCRBYFLOAT', spend_key, 'key:' .. key, exact(new_usd))
-      call('HINCRBYFLOAT', spend_key, 'backend:' .. backend, exact(new_usd))
+    for _, account in ipairs(accounts) do
+      call('HINCRBYFLOAT', spend_key, account, exact(new_usd))
     end
     -- Spend may or may not include the part that is resent, so it must be counted again.
     if unattributed then call('HDEL', spend_key, INTACT) end
@@ -155,7 +170,7 @@ local function expire_old_days()
   local oldest_day = update.recent_days[1]
   call('SADD', prefix .. 'days', update.day)
   for _, day in ipairs(call('SMEMBERS', prefix .. 'days')) do
-    keep(key_of('seen', day), day >= oldest_day)
+    for format in pairs(prefixes) do keep(key_of('seen', day, format), day >= oldest_day) end
     keep(key_of('spend', day), day >= oldest_day)
     keep(key_of('spend', day:sub(1, 7)), day:sub(1, 7) >= oldest_day:sub(1, 7))
   end
@@ -168,12 +183,16 @@ local function raise_spend(key, account, usd)
 end
 
 local function recount_day(day)
-  local spend_key, usage_key, sums = key_of('spend', day), key_of('usage', day), {}
+  local spend_key, sums = key_of('spend', day), {}
   if call('HEXISTS', spend_key, INTACT) == 1 then return end
   restore_usage(day)
-  for labels, totals in pairs(to_table(call('HGETALL', usage_key), cjson.decode)) do
-    local key, _, backend = unpack(cjson.decode(labels))
-    add_to(sums, {['key:' .. key] = totals[COST], ['backend:' .. backend] = totals[COST]})
+  for format in pairs(prefixes) do
+    local usage = to_table(call('HGETALL', key_of('usage', day, format)), cjson.decode)
+    for labels, totals in pairs(usage) do
+      for _, account in ipairs(accounts_of(labels, format)) do
+        sums[account] = (sums[account] or 0) + totals[COST]
+      end
+    end
   end
   for account, usd in pairs(sums) do raise_spend(spend_key, account, usd) end
   if next(sums) or day == update.day then call('HSET', spend_key, INTACT, 0) end
@@ -223,7 +242,9 @@ if last >= update.number then return redis.error_reply('ERR a later update has o
 call('SET', number_key, update.number)
 
 for day, receipt in pairs(update.receipts) do
-  if get(key_of('seen', day), update.replica) < receipt then return nil end
+  for format in pairs(prefixes) do
+    if get(key_of('seen', day, format), update.replica) < receipt then return nil end
+  end
 end
 
 local leases = to_table(call('ZRANGE', leases_key, 0, -1, 'WITHSCORES'), tonumber)
@@ -255,11 +276,13 @@ end
 
 local delivered_days, was_resent = {}, false
 for _, row in ipairs(update.rows) do
-  local day = row[2]
+  local day = row[3]
   if not delivered_days[day] then
     delivered_days[day] = true
     restore_usage(day)
-    call('HSET', key_of('seen', day), update.replica, update.number)
+    for format in pairs(prefixes) do
+      call('HSET', key_of('seen', day, format), update.replica, update.number)
+    end
     call('SADD', prefix .. 'days', day)
   end
   was_resent = deliver(unpack(row)) or was_resent

@@ -1,4 +1,4 @@
-"""Usage by day, key, model and backend, as running totals.
+"""Usage by day, key, model, backend, team and class, as running totals.
 
 A process writes each day's totals under a random id, and they only grow. A store keeps the largest
 totals that it has seen from each writer, so a row that arrives twice or late changes nothing.
@@ -7,7 +7,8 @@ Recovery from a full disk, a lost reply or an emptied store is therefore just re
 
 import logging
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from operator import add
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -24,11 +25,19 @@ class UsageLabels(NamedTuple):
     # In UTC, such as 2026-01-31.
     day: str
     key: str
+    # Empty in a row of the hourly bill, which has only a day and a backend.
     model: str
     backend: str
+    # Both are empty in rows of the first release. Every request has a class.
+    team: str = ""
+    class_: str = ""
 
 
-class Totals(Struct):
+# As queries, reports and the ledger's file spell them.
+LABEL_NAMES = tuple(name.removesuffix("_") for name in UsageLabels._fields)
+
+
+class Totals(Struct, gc=False):
     """Stores keep these in this order. Add new ones at the end."""
 
     # These four count the answers that callers received, complete or not.
@@ -40,15 +49,41 @@ class Totals(Struct):
     cost_usd: float = 0.0
     hedged_usd: float = 0.0
     estimated_usd: float = 0.0
+    # The attempts' part of hourly prices.
+    owned_usd: float = 0.0
+    # Savings are this less `cost_usd`. They can fall, so they cannot be stored themselves.
+    # In rows of the first release it equals `cost_usd`.
+    fastest_cost_usd: float = 0.0
+    # Requests, answered or not, by whether they met their budget.
+    met: int = 0
+    missed: int = 0
+    # Only in rows of the hourly bill: what the backend cost, busy or idle.
+    hourly_usd: float = 0.0
 
     def __add__(self, other: "Totals") -> "Totals":
-        return Totals(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Totals(*map(add, astuple(self), astuple(other)))
 
 
 class Row(NamedTuple):
     writer: str
     labels: UsageLabels
     totals: Totals
+
+
+# The same labels can appear more than once: add them up.
+Usage = list[tuple[UsageLabels, Totals]]
+
+
+class Caller(NamedTuple):
+    """Who asks for a report of their own usage."""
+
+    key: str
+    # Empty where no keys are set.
+    team: str
+
+    def owns(self, labels: UsageLabels) -> bool:
+        """Its team's rows, and its key's from before it had that team."""
+        return labels.key == self.key or (labels.team == self.team != "")
 
 
 class UsageCounters:
@@ -85,6 +120,15 @@ class UsageCounters:
             for labels in (self._totals if only is None else only)
             if labels in self._totals
         ]
+
+    def scan(self, first_day: str, last_day: str, caller: Caller | None) -> Iterator[Row]:
+        """Another thread may do the iterating, which can be long. The totals are not copies."""
+        writers, rows = self._writers.copy(), self._totals.copy()
+        return (
+            Row(writers[labels.day], labels, totals)
+            for labels, totals in rows.items()
+            if first_day <= labels.day <= last_day and (not caller or caller.owns(labels))
+        )
 
     def _begin(self, day: str) -> None:
         # If the clock returns to a forgotten day, a new id keeps its stored totals from being
