@@ -44,7 +44,9 @@ class Gateway:
         """With no directory, nothing is stored."""
         self.policy = SafePolicy(config.policy_settings(), Random(), self._report_policy_error)
         self.fleet = Fleet(config, self.policy)
-        self.accounts = Accounts(config, state_directory, self.policy)
+        self.accounts = Accounts(
+            config, state_directory, self.policy, prices=lambda: self.telemetry.endpoints.prices
+        )
         self.telemetry = Telemetry(config, self.fleet.statuses, self.fleet.models)
         self.telemetry.register(StateMetrics(self.accounts))
         self.telemetry.register(ShareCollector(self.policy))
@@ -79,6 +81,8 @@ class Gateway:
             await asyncio.wait_for(
                 self.fleet.wait_for_discovery(self.config.backends), _DISCOVERY_WAIT_S
             )
+        # So that the ledger has the prices of its first second.
+        self.telemetry.endpoints.refresh()
 
     def reload(self, config: Config) -> None:
         """Requests in flight finish on the backends that they have."""
