@@ -68,6 +68,9 @@ async def assert_usage_and_caps_carry_on(home, day, **sections):
         async with serve(home, config | sections) as served:
             served.http.headers["authorization"] = "Bearer ops-key"
             usage = (await served.http.get("/admin/usage")).json()
+            query = {"group_by": "team,class"}
+            [later] = (await served.http.get("/admin/usage", params=query)).json()["data"]
+            own = (await served.http.get("/v1/usage")).json()["data"]
             spend = (await served.http.get("/admin/spend")).json()["data"]
     if today() != day:
         pytest.skip("midnight UTC reset the caps during the test")
@@ -76,6 +79,9 @@ async def assert_usage_and_caps_carry_on(home, day, **sections):
         return {(it["scope"], it["name"], it["period"]): it["spent_usd"] for it in caps}
 
     assert_holds(usage, USAGE | {"data": [row | {"day": day} for row in USAGE["data"]]})
+    added = ("team", "class", "owned_usd", "saved_usd", "met", "missed")
+    assert [later[name] for name in added] == ["", "", 0, 0, 0, 0]
+    assert own == [row for row in usage["data"] if row["key"] == "ops"] != []
     assert spent(spend) == pytest.approx(spent(SPEND))
     assert [cap["reserved_usd"] for cap in spend] == pytest.approx([0] * len(SPEND))
 

@@ -9,7 +9,7 @@ import pytest
 from router.config.load import ConfigError
 from router.state import accounts as accounts_module
 from router.state import gossip, ledger, ledger_file
-from router.state.usage import KEPT_DAYS
+from router.state.usage import KEPT_DAYS, Caller
 from tests.support.accounts import (
     Clock,
     accounts_for,
@@ -160,6 +160,15 @@ async def test_usage_reports_are_limited_in_number_and_in_time(tmp_path, monkeyp
         assert "not read within 0.01 s" in errors[0].message
         assert "64 usage reports are already waiting" in errors[-1].message
         assert await total(accounts) == 0
+
+
+async def test_one_team_s_reports_leave_room_for_others(tmp_path):
+    async with accounts_for(config_with(), tmp_path) as accounts:
+        callers = [Caller("web", "search")] * 70 + [Caller("shop", "ads"), None]
+        errors = await asyncio.gather(*(refusal(accounts.usage("0", "9", it)) for it in callers))
+
+    assert [not error for error in errors] == [True] * 8 + [False] * 62 + [True] * 2
+    assert "8 usage reports of this team" in errors[8].message
 
 
 async def test_usage_that_cannot_be_stored_is_kept_for_40_days(tmp_path, caplog):

@@ -125,10 +125,11 @@ async def test_the_store_lets_the_working_keys_of_old_days_expire_and_keeps_thei
         await in_step(it)
 
     expiring = {key for key in valkey.client.keys("*2030*") if valkey.client.ttl(key) > 0}
-    assert {key.removeprefix("latency-router:v1:") for key in expiring} == {
-        "seen:2030-01-15",
-        "spend:2030-01-15",
-        "spend:2030-01",
+    assert {key.removeprefix("latency-router:") for key in expiring} == {
+        "v1:seen:2030-01-15",
+        "v2:seen:2030-01-15",
+        "v1:spend:2030-01-15",
+        "v1:spend:2030-01",
     }
 
 

@@ -72,6 +72,7 @@ async def test_so_does_an_overwritten_page_even_of_the_distant_past(path, filler
         "PRAGMA user_version = 0",
         "DROP TABLE usage",
         "UPDATE usage SET cost_usd = 'three' WHERE day = '2030-01-15'",
+        "UPDATE usage SET owned_usd = 'three' WHERE day = '2030-01-15'",
         "UPDATE usage SET day = '2030-01-1?' WHERE day = '2030-01-15'",
     ],
 )

@@ -116,7 +116,7 @@ async def test_the_ledger_and_the_caps_show_what_callers_were_told():
     ]
     assert usage["total"]["cost_usd"] == cap["spent_usd"] == used_usd == told_usd == 2 * ANSWER_USD
     assert (cap["cap_usd"], cap["reserved_usd"]) == (5, 0)
-    assert table.text.splitlines() == [
+    assert [line.rsplit(",", 4)[0] for line in table.text.splitlines()] == [
         "backend,requests,input_tokens,cached_tokens,output_tokens,cost_usd,hedged_usd,estimated_usd",
         "gpu,1,10,0,3,0,0,0",
         "paid,2,20,0,6,0.000032,0,0",

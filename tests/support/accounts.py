@@ -1,5 +1,6 @@
 """Drives `Accounts` as the dispatcher does, with no HTTP."""
 
+import json
 from contextlib import asynccontextmanager
 from datetime import datetime
 from random import Random
@@ -13,6 +14,7 @@ from router.policy.policy import Policy
 from router.policy.types import Candidate, EndpointSpec, Flight, Request
 from router.record import AttemptRecord, RequestRecord
 from router.state.accounts import Accounts
+from router.state.export import Export
 from tests.support.gateway import eventually
 
 SPEC = EndpointSpec("paid", "paid", "groq", Price(input=1, output=2))
@@ -32,16 +34,17 @@ class Clock:
         return self.unix_s
 
 
-def config_with(key=None, backend=None, **state):
+def config_with(key=None, backend=None, teams=None, **state):
     paid = {"kind": "vllm", "url": "http://127.0.0.1:1", **(backend or {})}
     keys = {"web": {"key": "web-key", **(key or {})}}
-    return validate({"backends": {"paid": paid}, "keys": keys, "state": state}, "test")
+    values = {"backends": {"paid": paid}, "keys": keys, "teams": teams or {}, "state": state}
+    return validate(values, "test")
 
 
 @asynccontextmanager
-async def accounts_for(config, directory=None, clock=None):
+async def accounts_for(config, directory=None, clock=None, prices=dict):
     policy = Policy(RoutingConfig().settings(), Random(0))
-    accounts = Accounts(config, directory, policy, clock or Clock())
+    accounts = Accounts(config, directory, policy, clock or Clock(), prices)
     try:
         await accounts.start()
         yield accounts
@@ -49,8 +52,9 @@ async def accounts_for(config, directory=None, clock=None):
         await accounts.close()
 
 
-def request_for(max_tokens=None, model="chat"):
-    return Request(model, ["paid"], Budget("standard"), 0, 40, 300, max_tokens, key="web")
+def request_for(max_tokens=None, model="chat", key="web", team=None, class_name="standard"):
+    budget = Budget(class_name)
+    return Request(model, ["paid"], budget, 0, 40, 300, max_tokens, key=key, team=team or key)
 
 
 async def reserve(accounts, worst_usd, request=None):
@@ -62,16 +66,18 @@ def attempt(usd, role="first", **fields):
     return AttemptRecord("paid", "paid", "m", "", chosen, (), role, 0, cost_usd=usd, **fields)
 
 
-async def serve(accounts, usd, request=None, output_tokens=3):
+async def serve(accounts, usd, request=None, output_tokens=3, owned_usd=0.0):
     """One whole request, which costs what it reserved."""
     request = request or request_for()
     tokens = {"input_tokens": 10, "output_tokens": output_tokens}
     await accounts.admit(request)
     reservation = await reserve(accounts, usd, request)
-    done = attempt(usd, delivered=True, **tokens)
+    done = attempt(usd, delivered=True, owned_usd=owned_usd, **tokens)
     reservation.settle(done)
-    record = RequestRecord("id", 0, request.model, "web", request.budget, False, None, 40, **tokens)
-    record.attempts, record.backend = [done], "paid"
+    record = RequestRecord(
+        "id", 0, request.model, request.key, request.budget, False, None, 40, **tokens
+    )
+    record.attempts, record.backend, record.result = [done], "paid", "met"
     accounts.close_request(request, record)
 
 
@@ -113,6 +119,16 @@ async def recovered(*group):
 
     await eventually(all_agree)
     await in_step(*group)
+
+
+async def report(accounts, group_by="", caller=None, **only):
+    """What /admin/usage would answer, or /v1/usage to a caller."""
+    usage = await accounts.usage("0", "9", caller)
+    return json.loads(Export(usage, only, group_by.split(), caller).json())
+
+
+def table(rows, columns):
+    return [tuple(row[name] for name in columns.split()) for row in rows]
 
 
 async def total(accounts, name="cost_usd"):

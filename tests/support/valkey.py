@@ -59,7 +59,7 @@ class Valkey:
 
     def lose(self, *kinds):
         """Delete the gateways' keys of these kinds, such as `spend`, all at once."""
-        patterns = [f"latency-router:v1:{kind}*" for kind in kinds]
+        patterns = [f"latency-router:v?:{kind}*" for kind in kinds]
         self.client.eval(_DELETE_MATCHING, 0, *patterns)
 
     def freeze(self):
