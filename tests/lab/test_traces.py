@@ -227,7 +227,6 @@ def mooncake_names(*times, **fields):
     [
         ((0.0, 61.114, 62.5), {}),
         ((0.0, 61.114, 62.5), {"hash_ids": [1]}),
-        ((0, 1, 3), {"hash_ids": [1]}),
     ],
 )
 def test_seconds_under_mooncakes_names_are_not_taken_for_milliseconds(load, times, fields):
@@ -256,18 +255,16 @@ def test_unix_milliseconds_under_bailians_names_are_not_taken_for_seconds(load):
     ("times", "fields"),
     [
         ((0, 61_114, 62_500), BAILIAN),
+        ((0, 61_114, 62_500), {"chat_id": 1, "parent_chat_id": -1}),
+        ((0, 1, 3), BAILIAN),
         ((0, 61, 62), {"hash_ids": [1]}),
         ((0.0, 61.0, 62.0), {"hash_ids": [1]}),
+        (range(0, 2000, 5), {"hash_ids": [1]}),
     ],
 )
-def test_whole_times_that_do_not_suit_their_format_need_a_unit(load, times, fields):
-    with pytest.raises(LabError, match="could be in seconds or in milliseconds"):
-        load(mooncake_names(*times, **fields))
-
-
-def test_a_long_mooncake_trace_may_have_200_requests_a_second(load):
-    workload, [warning] = load(mooncake_names(*range(0, 10_005, 5), hash_ids=[1]))
-    assert workload[-1].at_s == 10
+def test_whole_times_that_could_be_seconds_are_milliseconds_with_a_warning(load, times, fields):
+    workload, [warning] = load(mooncake_names(*times, **fields))
+    assert [it.at_s for it in workload] == [at / 1000 for at in times]
     assert "read as ms" in warning
 
 

@@ -203,12 +203,7 @@ class Reader:
         unit = self._hints.unit or unit_of_name(column)
         if unit is None and {"timestamp", "requesttokens", "responsetokens", "logtype"} <= names:
             unit = "s"  # BurstGPT
-        return times.from_numbers(cells, self._decimal, unit, _resemblance(names), self.warnings)
-
-
-def _resemblance(names: set[str]) -> times.Resemblance:
-    if not {"timestamp", "inputlength", "outputlength"} <= names:
-        return None
-    if {"chatid", "parentchatid"} <= names:
-        return "bailian"
-    return "mooncake" if "hashids" in names else "mooncake_without_hashes"
+        mooncake = {"timestamp", "inputlength", "outputlength"} <= names
+        bailian = mooncake and {"chatid", "parentchatid"} <= names
+        resembles = times.Format(mooncake, "hashids" in names, bailian)
+        return times.from_numbers(cells, self._decimal, unit, resembles, self.warnings)

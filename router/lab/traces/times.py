@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 from router.lab.traces.errors import BadLine, quote
 from router.lab.traces.numbers import measure
@@ -17,8 +17,8 @@ _UNIX_S = (1e9, 4e9)
 _SERIAL_DAYS = (36_892, 71_590)
 # Bare numbers that are closer than this on average would be 100 requests a second as milliseconds.
 _SURELY_SECONDS_GAP = 10
-# A Mooncake trace that would be shorter than this may be in seconds. A dense one must be longer.
-_MOONCAKE_SPAN_MS, _DENSE_MOONCAKE_SPAN_MS = 1_000, 10_000
+# A Mooncake trace that would be shorter than this may be in seconds.
+_MOONCAKE_SPAN_MS = 1_000
 _DATE_AND_CLOCK = re.compile(
     r"(?:(?P<date>.+?)(?:[ ,T]+|:))??(?P<hour>\d\d?):(?P<minute>\d\d)"
     r"(?::(?P<second>\d\d)(?P<fraction>[.,]\d+)?)?\s*(?P<half>[AP]M)?"
@@ -31,9 +31,15 @@ _NO_DATE = date(1970, 1, 1)
 
 # A line, and its cell of the column.
 Cells = Sequence[tuple[int, Any]]
-# The published format whose column names a trace has. That only hints at its unit, as others
-# borrow the names. Mooncake's times are whole milliseconds, and Bailian's are seconds.
-Resemblance = Literal["mooncake", "mooncake_without_hashes", "bailian"] | None
+
+
+class Format(NamedTuple):
+    """The published formats whose column names a trace has. Others borrow the names, so they only
+    hint at its unit: Mooncake's times are whole milliseconds, and Bailian's are seconds."""
+
+    mooncake: bool
+    has_hashes: bool
+    bailian: bool
 
 
 def is_time(cell: Any, decimal: str) -> bool:
@@ -43,7 +49,7 @@ def is_time(cell: Any, decimal: str) -> bool:
 
 
 def from_numbers(
-    cells: Cells, decimal: str, unit: str | None, resembles: Resemblance, warnings: list[str]
+    cells: Cells, decimal: str, unit: str | None, resembles: Format, warnings: list[str]
 ) -> list[float]:
     """A cell's own unit comes before `unit`."""
     numbers = []
@@ -56,17 +62,7 @@ def from_numbers(
     return _from_earliest([value * SECONDS[own or unit] for value, own in numbers])
 
 
-def _unit_unclear(line: int, cell: Any) -> BadLine:
-    return BadLine(
-        line,
-        f"the time {quote(cell)} could be in seconds or in milliseconds. Say which with "
-        "--trace-hint unit=s or unit=ms, or name the column time_s or time_ms.",
-    )
-
-
-def _infer_unit(
-    cells: Cells, values: list[float], resembles: Resemblance, warnings: list[str]
-) -> str:
+def _infer_unit(cells: Cells, values: list[float], resembles: Format, warnings: list[str]) -> str:
     low, high = min(values), max(values)
     for unit in ("s", "ms", "us", "ns"):
         if _UNIX_S[0] <= high * SECONDS[unit] <= _UNIX_S[1]:
@@ -81,13 +77,10 @@ def _infer_unit(
     line, cell = cells[values.index(high)]
     dense = (high - low) / (len(values) - 1) < _SURELY_SECONDS_GAP
     whole = all(value.is_integer() for value in values)
-    if resembles == "bailian" and (dense or not whole):
+    if resembles.bailian and not whole:
         return "s"
-    may_be_ms = whole and high < _UNIX_S[0]
-    if resembles == "mooncake" and may_be_ms:
-        if high - low < (_DENSE_MOONCAKE_SPAN_MS if dense else _MOONCAKE_SPAN_MS):
-            raise _unit_unclear(line, cell)
-        if not dense:
+    if resembles.mooncake and resembles.has_hashes and whole and high < _UNIX_S[0]:
+        if not (dense or resembles.bailian or high - low < _MOONCAKE_SPAN_MS):
             return "ms"
         unit = "ms"
     elif _SERIAL_DAYS[0] <= low and high <= min(low + 366, _SERIAL_DAYS[1]):
@@ -98,10 +91,14 @@ def _infer_unit(
         )
     elif dense:
         unit = "s"
-    elif resembles == "mooncake_without_hashes" and may_be_ms:
+    elif resembles.mooncake and whole:
         unit = "ms"
     else:
-        raise _unit_unclear(line, cell)
+        raise BadLine(
+            line,
+            f"the time {quote(cell)} could be in seconds or in milliseconds. Say which with "
+            "--trace-hint unit=s or unit=ms, or name the column time_s or time_ms.",
+        )
     warnings.append(
         f"Its times have no unit and were read as {unit}, so it lasts "
         f"{(high - low) * SECONDS[unit]:,.1f} s. If that is wrong, use --trace-hint unit=s|ms|us."
