@@ -48,6 +48,8 @@ class Payload:
     continuation: bool = False
     # Ask for token counts with every chunk, so that they are known if the stream breaks.
     running_usage: bool = False
+    # Work on all of its messages or fields goes to `backends.worker`.
+    is_huge: bool = False
     # These six are for the policy's `Request`, which describes them.
     prompts: int = 1
     prompt_bytes: int = 0

@@ -8,6 +8,7 @@ from msgspec import Meta, Raw, Struct
 from backends.payload import ASSISTANT, NULL, Message, Payload, first_byte
 from router.api.allowed_tools import translate_allowed_tools
 from router.api.json_body import convert, decode, decode_any, split_object
+from router.api.json_limits import MAX_TOOLS, too_many
 from router.api.openrouter import translate_reasoning
 from router.api.overrides import Routing
 from router.api.prompt import measure_prompt
@@ -114,6 +115,8 @@ def read_options(raw: dict[str, Raw]) -> dict[str, Any]:
 def take_fields(options: dict[str, Any], read_as: dict[str, Any] | None = None) -> Fields:
     """Check the fields that the gateway reads, and remove those that no backend is to see."""
     fields = convert(options | read_as if read_as else options, Fields)
+    if fields.tools and len(fields.tools) > MAX_TOOLS:
+        raise too_many(MAX_TOOLS, "tools")
     for name in _FOR_THE_GATEWAY:
         options.pop(name, None)
     if not _ONLY_IN_ROUTING.isdisjoint(options):

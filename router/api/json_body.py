@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec import Raw
@@ -21,9 +22,13 @@ from router.errors import ApiError, invalid
 T = TypeVar("T")
 
 _MAX_LONE_SURROGATES = 500_000
+# A list that is longer than this is decoded some items at a time: see `backends.worker`.
+_LONG_LIST_BYTES, _ITEMS_PER_STEP = 2**20, 1000
 
 _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
+_decode_items = msgspec.json.Decoder(list[Raw]).decode
 _any = msgspec.json.Decoder()
+_LIST_OF_OBJECTS = re.compile(rb"\[\s*\{")
 # An escaped high surrogate that no low one follows, or a low one that follows no high one.
 _LONE_ESCAPE = re.compile(
     rb"\\u[dD](?:[89abAB][0-9a-fA-F]{2}(?!\\u[dD][c-fC-F])"
@@ -63,6 +68,10 @@ def split_object(body: bytes, max_depth: int, text_fields: Iterable[str] = ()) -
 
 
 def decode(raw: Raw, decoder: "msgspec.json.Decoder[T]", field: str) -> T:
+    if len(raw) > _LONG_LIST_BYTES and _LIST_OF_OBJECTS.match(raw):
+        # An error comes again below, where it names the item by its place in the whole list.
+        with suppress(ValueError):
+            return cast(T, _decode_in_steps(raw, decoder))
     try:
         return decoder.decode(raw)
     except ValueError as error:
@@ -93,6 +102,13 @@ def mend_surrogates(body: bytes) -> bytes:
         if count > _MAX_LONE_SURROGATES:
             raise too_many(_MAX_LONE_SURROGATES, "lone surrogates")
     return masked.replace(b"\0", b"\\\\")
+
+
+def _decode_in_steps(raw: Raw, decoder: "msgspec.json.Decoder[Any]") -> list[Any]:
+    items, decoded = _decode_items(raw), []
+    for at in range(0, len(items), _ITEMS_PER_STEP):
+        decoded += decoder.decode(b"[%b]" % b",".join(items[at : at + _ITEMS_PER_STEP]))
+    return decoded
 
 
 def _decode_utf8_object(body: bytes) -> dict[str, Raw]:

@@ -1,9 +1,10 @@
-"""Limits on a JSON body's shape, so that reading one never holds up the event loop for long.
+"""Limits on a JSON body's shape, which bound the time and the memory that reading one takes.
 
 A long string costs little. Time and memory go on each value, and most on each object, which may be
 a message to translate. The checks use only bytes methods, so they cost little on a long prompt.
 """
 
+import re
 from collections.abc import Iterable
 
 from msgspec import Raw
@@ -11,26 +12,47 @@ from msgspec import Raw
 from router.errors import ApiError, invalid
 
 # Lists count too. An agent's conversation of a million tokens has some tens of thousands.
-MAX_OBJECTS = 100_000
-MAX_VALUES = 1_000_000
-MAX_FIELDS = 1_000
+MAX_OBJECTS = 1_000_000
+MAX_VALUES = 5_000_000
+# The members of all wide objects together. A large dict is slow to build, as it outgrows the CPU's
+# caches. A `logit_bias` may name every token, and the largest vocabularies have 262,144.
+MAX_MEMBERS, _WIDE_OBJECT_MEMBERS = 500_000, 1000
+# Routing looks at each of these on the event loop. OpenAI's chat API allows 128 tools.
+MAX_FIELDS = MAX_TOOLS = 100_000
 # Python reads and writes a whole number in quadratic time. The largest float has 309 digits.
 MAX_DIGITS = 400
 
+# For work that makes an object of each piece, so that one step takes some milliseconds.
+_STEP_BYTES = 64 * 1024
 _DIGITS = b"0123456789"
 _NOT_BRACKETS = bytes(set(range(256)) - set(b'[]{}"'))
 _NOT_COMMAS = _NOT_BRACKETS.replace(b",", b"")
 _NOT_COLONS = _NOT_BRACKETS.replace(b":", b"")
+_BRACE_AND_COLONS = re.compile(rb"[{}]:*")
 _BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _DIGITS_AS_ZEROS = bytes.maketrans(_DIGITS, b"0" * len(_DIGITS))
 _TOO_MANY_DIGITS = b"0" * (MAX_DIGITS + 1)
 
 
 def check_members(body: bytes) -> None:
-    """For before the body is decoded: a dict of millions of fields takes seconds to build."""
-    may_be_over = len(body) > MAX_VALUES and body.count(b":") > MAX_VALUES
-    if may_be_over and _outside_strings(body, _NOT_COLONS).count(b":") > MAX_VALUES:
-        raise too_many(MAX_VALUES, "JSON values")
+    """For before the body is decoded, which for millions of members is one step of seconds."""
+    if len(body) <= MAX_MEMBERS or body.count(b":") <= MAX_MEMBERS:
+        return
+    marks = _outside_strings(body, _NOT_COLONS).translate(None, b"[]")
+    if marks.count(b"{") > MAX_OBJECTS:
+        raise too_many(MAX_OBJECTS, "JSON objects and lists")
+    # The members so far of each object that is open, and of the wide ones that have closed.
+    members, in_wide = [0], 0
+    for run in _BRACE_AND_COLONS.finditer(marks):
+        if run[0].startswith(b"{"):
+            members.append(0)
+        elif len(members) == 1:
+            break
+        elif (count := members.pop()) > _WIDE_OBJECT_MEMBERS:
+            in_wide += count
+        members[-1] += len(run[0]) - 1
+    if in_wide + sum(members) > MAX_MEMBERS:
+        raise too_many(MAX_MEMBERS, f"members in objects of over {_WIDE_OBJECT_MEMBERS} each")
 
 
 def check_shape(valid_json: bytes, max_depth: int, texts: Iterable[Raw]) -> None:
@@ -83,10 +105,12 @@ def _without_escaped_quotes(json: bytes) -> bytes:
 
 def _outside_strings(valid_json: bytes, unwanted: bytes) -> bytes:
     kept = _without_escaped_quotes(valid_json).translate(None, unwanted)
-    # A value has at most two strings: its name and itself.
-    if kept.count(b'"') > 4 * MAX_VALUES:
-        raise too_many(MAX_VALUES, "JSON values")
-    return b"".join(kept.replace(b'""', b"").split(b'"')[::2])
+    outside, quotes = [], 0
+    for at in range(0, len(kept), _STEP_BYTES):
+        pieces = kept[at : at + _STEP_BYTES].replace(b'""', b"").split(b'"')
+        outside.append(b"".join(pieces[quotes % 2 :: 2]))
+        quotes += len(pieces) - 1
+    return b"".join(outside)
 
 
 def _count_token_ids(text: Raw) -> int:

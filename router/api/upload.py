@@ -1,12 +1,16 @@
 """Reading a request's body, within the limits on its time, its size and the size of all bodies."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import nullcontext
 
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive
 
+from backends.payload import Payload
+from backends.worker import run_in_worker_if
 from router.api.asgi import RequestHeaders
+from router.api.chat_request import Fields
 from router.api.json_limits import count_allocations
 from router.api.uvicorn_internals import Wire
 from router.errors import ApiError
@@ -16,6 +20,10 @@ _NO_TIMEOUT = nullcontext()
 _SMALL_BODY_BYTES = 64 * 1024
 # About what an object, a list or a string takes once it is decoded, however short its JSON.
 _ALLOCATION_BYTES = 100
+# A shorter body has too few of them to be worth the count.
+_COUNTED_FROM_BYTES = 4096
+# A body that is over one of these is worked on off the event loop.
+_HUGE_BYTES, _HUGE_ALLOCATIONS, _HUGE_COMMAS = 4 * 2**20, 20_000, 100_000
 
 
 class Upload:
@@ -24,12 +32,13 @@ class Upload:
     Only bytes that have arrived count, so that a caller cannot take room by declaring a length.
     """
 
-    __slots__ = ("_gateway", "_receive", "_size_bytes")
+    __slots__ = ("_gateway", "_is_huge", "_receive", "_size_bytes")
 
     def __init__(self, gateway: Gateway, receive: Receive) -> None:
         self._gateway = gateway
         self._receive = receive
         self._size_bytes = 0
+        self._is_huge = False
 
     async def read(self, headers: RequestHeaders, wire: Wire) -> bytes:
         if headers.get(b"content-encoding", b"identity") != b"identity":
@@ -44,12 +53,26 @@ class Upload:
         except TimeoutError:
             message = f"The request body did not arrive within {upload_s:g} s (limits.upload_s)."
             raise ApiError(408, "upload_timeout", message) from None
-        self._hold(_ALLOCATION_BYTES * count_allocations(body))
+        if len(body) >= _COUNTED_FROM_BYTES:
+            await self._weigh(body)
         return body
+
+    async def parse(self, parser: Callable[[], tuple[Fields, Payload]]) -> tuple[Fields, Payload]:
+        fields, payload = await run_in_worker_if(self._is_huge, parser)
+        payload.is_huge = self._is_huge
+        return fields, payload
 
     def release(self) -> None:
         self._gateway.held_body_bytes -= self._size_bytes
         self._size_bytes = 0
+
+    async def _weigh(self, body: bytes) -> None:
+        # Numbers are not among the allocations, but a comma follows each.
+        may_be_numbers = len(body) > 2 * _HUGE_COMMAS
+        is_huge = len(body) > _HUGE_BYTES or (may_be_numbers and body.count(b",") > _HUGE_COMMAS)
+        allocations = await run_in_worker_if(is_huge, count_allocations, body)
+        self._hold(_ALLOCATION_BYTES * allocations)
+        self._is_huge = is_huge or allocations > _HUGE_ALLOCATIONS
 
     async def _read_to_end(self) -> bytes:
         pieces = []

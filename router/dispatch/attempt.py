@@ -13,6 +13,7 @@ from backends.replies import Json
 from backends.results import READERS
 from backends.types import Usage
 from backends.upstream import Prepared
+from backends.worker import run_in_worker_if
 from router.dispatch.retry import RetryState
 from router.dispatch.services import Services
 from router.dispatch.usage import billed_tokens
@@ -148,12 +149,14 @@ class Attempt:
         services.telemetry.attempt_ended(self._request_record, record)
 
     async def _open(self) -> None:
-        stream = self._payload.stream
+        payload, upstream, stream = self._payload, self.endpoint.upstream, self._payload.stream
         limit_s, setting = self._timeout("first_token_s" if stream else "response_s")
         try:
+            # First, so that a wait for the worker is neither billed nor blamed on the backend.
+            prepared = await run_in_worker_if(payload.is_huge, upstream.prepare, payload)
             self._reservation = await self._services.accounts.reserve(self.flight)
             self._watch(limit_s, partial(self._check_first_output, limit_s, setting))
-            response = await self._send()
+            response = await self._send(prepared)
             await (self._read_first_token() if stream else self._read_whole(response))
         except Exception as error:
             self.fail(error)
@@ -190,12 +193,11 @@ class Attempt:
             awaited = "first token" if self._payload.stream else "answer"
             self.fail(TimedOut(f"sent no {awaited} within {limit_s:g} s (timeouts.{setting})"))
 
-    async def _send(self) -> Response:
+    async def _send(self, prepared: Prepared) -> Response:
         services, upstream = self._services, self.endpoint.upstream
         self.record.sent_s = self._elapsed_s()
         self._request_record.attempts.append(self.record)
         trace = services.telemetry.attempt_started(self._request_record, self.record)
-        prepared = upstream.prepare(self._payload)
         while True:
             self.record.changes = prepared.changes
             response = await upstream.send(prepared, trace, services.config.timeouts.connect_s)
@@ -206,7 +208,9 @@ class Attempt:
             if response.status == 200:
                 return response
             error = await self._read_error(response, prepared)
-            if not (again := upstream.prepare_again(prepared, error)):
+            is_huge = self._payload.is_huge
+            again = await run_in_worker_if(is_huge, upstream.prepare_again, prepared, error)
+            if not again:
                 raise error
             response.release()
             prepared = again

@@ -12,6 +12,7 @@ from backends.features import features_of
 from backends.payload import Payload
 from backends.replies import Json
 from backends.tasks import trace
+from backends.worker import run_in_worker_if
 from router.dispatch import failures
 from router.dispatch.attempt import TRAILER_S, Attempt
 from router.dispatch.continuation import Continuation, is_continuable
@@ -89,12 +90,13 @@ class Exchange:
         fallback = self.preview()
         return fallback if fallback.action in ("send", "hold") else refusal
 
-    def changes_for(self, decision: Decision) -> list[str]:
+    async def changes_for(self, decision: Decision) -> list[str]:
         """What would be changed in the request for the endpoint that a preview chose."""
         if not (chosen := decision.chosen):
             return []
-        endpoint = self._services.fleet.backends[chosen.backend].endpoints[chosen.endpoint]
-        return endpoint.upstream.prepare(self._payload).changes
+        upstream = self._services.fleet.backends[chosen.backend].endpoints[chosen.endpoint].upstream
+        prepared = await run_in_worker_if(self._payload.is_huge, upstream.prepare, self._payload)
+        return prepared.changes
 
     def interrupt(self, shutdown_error: ApiError | None = None) -> None:
         """Stop now: with an error for the caller or, if it has hung up, with none."""

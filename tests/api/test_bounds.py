@@ -1,6 +1,9 @@
 """What a reply repeats or the gateway keeps has a limit, and so has the work of reading a body."""
 
+import asyncio
 import json
+from pkgutil import resolve_name
+from threading import Event
 
 import pytest
 from fastapi import APIRouter
@@ -11,7 +14,7 @@ from router.api.server import serving
 from router.errors import ApiError
 from router.gateway import Gateway
 from tests.faults.rig import FINISH, assert_whole, healthy, rig_of, streams
-from tests.support.gateway import HELLO, client_for
+from tests.support.gateway import HELLO, client_for, eventually
 from tests.support.scripted import DONE, call_delta, chunk
 
 BODY = {"model": "chat", "max_tokens": 5}
@@ -27,6 +30,7 @@ ROUTES = {
     "/tokenize": {"prompt": "Hello"},
 }
 LONG = "x" * 500_000
+MANY = HELLO * 4100
 
 
 def chat_with(fields):
@@ -45,7 +49,8 @@ async def test_a_long_model_is_refused_on_every_route():
         assert not rig.a.calls
 
 
-async def test_long_fields_are_refused_and_not_quoted():
+async def test_long_fields_are_refused_and_not_quoted(monkeypatch):
+    monkeypatch.setattr("router.api.responses.tools.MAX_TOOLS", 10)
     fields = [
         *({name: LONG} for name in ("user", "prompt_cache_key", "safety_identifier")),
         {"metadata": {"a": LONG}},
@@ -57,7 +62,7 @@ async def test_long_fields_are_refused_and_not_quoted():
         {"routing": {"only": [LONG]}},
         {"provider": {LONG: 1}},
         {"provider": {"order": ["a"] * 5000}},
-        {"tools": [{"name": "clock"}] * 10_001},
+        {"tools": [{"name": "clock"}] * 11},
     ]
     async with rig_of(healthy) as rig:
         http = rig.served.http
@@ -82,23 +87,66 @@ async def test_long_headers_are_neither_repeated_nor_kept():
 @pytest.mark.parametrize(
     ("fields", "limit"),
     [
-        (b'"x":[%b{}]' % (b"{}," * 100_000), "100000 JSON objects"),
-        (b'"x":[%b[]]' % (b"[]," * 100_000), "100000 JSON objects and lists"),
-        (b'"x":[%b0]' % (b"0," * 10**6), "1000000 JSON values"),
-        (b'"x":[%b0]' % (b'"[",' * 2_100_000), "1000000 JSON values"),
-        (b'%b"x":0' % (b'"x":0,' * 10**6), "1000000 JSON values"),
-        (b",".join(b'"%d":0' % number for number in range(1000)), "1000 fields"),
+        (b'"x":[%b{}]' % (b"{}," * 10**6), "1000000 JSON objects"),
+        (b'"x":[%b[]]' % (b"[]," * 10**6), "1000000 JSON objects and lists"),
+        (b'"x":[%b0]' % (b"0," * 5 * 10**6), "5000000 JSON values"),
+        (b'"x":[%b0]' % (b'{%b"y":{},%b"z":0},' % ((b'"x":0,' * 600,) * 2) * 420), "500000 memb"),
+        (b",".join(b'"%d":0' % number for number in range(100_000)), "100000 fields"),
+        (b'"tools":[%b{}]' % (b"{}," * 100_000), "100000 tools"),
         (b'"x":{"y":%b}' % (b"9" * 401), "400 digits"),
         (b'"x":"%b"' % (rb"\ud83d" * 500_001), "500000 lone surrogates"),
     ],
-    ids=["objects", "lists", "numbers", "strings", "members", "fields", "digits", "surrogates"],
+    ids=["objects", "lists", "numbers", "members", "fields", "tools", "digits", "surrogates"],
 )
 def test_a_body_that_would_take_long_to_read_is_refused(fields, limit):
     with pytest.raises(ApiError, match=f"over {limit}"):
         parse_chat(chat_with(fields), 64)
 
 
-def test_what_is_inside_a_string_does_not_count():
+def test_a_body_may_hold_a_million_objects_and_lists():
+    fields = b",".join(b'"%d":0' % number for number in range(2000))
+    items = b'{"a":1,"b":2,"c":[%b{}]},' % (b"{}," * 996) * 1000
+    _, payload = parse_chat(chat_with(b'%b,"x":[%b0]' % (fields, items)), 64)
+    assert (len(payload.options), len(payload.options["x"])) == (2001, 1001)
+
+
+def test_a_long_list_is_read_whole_and_its_errors_name_the_item():
+    messages = [{"role": "user", "content": f"{n:500}"} for n in range(2500)]
+    _, payload = parse_chat(json.dumps(BODY | {"messages": messages}).encode(), 64)
+    assert [int(json.loads(bytes(it["content"]))) for it in payload.messages] == [*range(2500)]
+    with pytest.raises(ApiError, match=r"messages\[2500\]"):
+        parse_chat(json.dumps(BODY | {"messages": [*messages, 7]}).encode(), 64)
+
+
+@pytest.mark.parametrize(
+    ("step", "path", "fields"),
+    [
+        ("router.api.chat_reply.ChatReply.parse", "/v1/chat/completions", {"x": [0] * 110_000}),
+        ("router.api.responses.reply.ResponsesReply.parse", "/v1/responses", {"input": MANY}),
+        ("backends.upstream.Upstream.prepare", "/v1/messages", {"messages": MANY}),
+        ("backends.upstream.Upstream.prepare", "/v1/route", {"messages": MANY}),
+    ],
+)
+async def test_others_are_served_during_the_work_on_a_huge_body(monkeypatch, step, path, fields):
+    began, may_end, real = Event(), Event(), resolve_name(step)
+
+    def slow_at_first(*args):
+        if not began.is_set():
+            began.set()
+            assert may_end.wait(15)
+        return real(*args)
+
+    async with rig_of(healthy) as rig:
+        monkeypatch.setattr(step, slow_at_first)
+        huge = asyncio.create_task(rig.served.http.post(path, json=BODY | ROUTES[path] | fields))
+        await eventually(began.is_set)
+        assert_whole(await rig.ask(), "a")
+        may_end.set()
+        assert (await huge).status_code == 200
+
+
+def test_what_is_inside_a_string_does_not_count(monkeypatch):
+    monkeypatch.setattr("router.api.json_limits.MAX_VALUES", 10**6)
     text = '{"a":[1,' * 1_100_000 + "9" * 500
     _, payload = parse_chat(chat_with(b'"x":%b' % json.dumps(text).encode()), 64)
     assert payload.options["x"] == text
@@ -109,11 +157,12 @@ def test_the_most_prompts_may_each_be_a_list_of_token_ids():
     assert parse_operation("embeddings", body, 64)[1].prompts == 65_536
 
 
-def test_token_ids_do_not_count():
-    ids = b"[%b1]" % (b"1, " * 600_000)
+def test_token_ids_do_not_count(monkeypatch):
+    monkeypatch.setattr("router.api.json_limits.MAX_VALUES", 1000)
+    ids = b"[%b1]" % (b"1, " * 600)
     assert parse_operation("embeddings", b'{"input":[%b,%b]}' % (ids, ids), 64)[1].prompts == 2
     with pytest.raises(ApiError, match="JSON values"):
-        parse_operation("embeddings", b'{"input":[[1],%b1]}' % (b"1," * 1_100_000), 64)
+        parse_operation("embeddings", b'{"input":[[1],%b1]}' % (b"1," * 1100), 64)
 
 
 @pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])

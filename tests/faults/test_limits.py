@@ -54,7 +54,7 @@ async def test_a_body_past_the_total_is_refused_until_there_is_room(chunked):
         headers = {"content-length": None, "transfer-encoding": "chunked"}
         return request_bytes(b"%x\r\n%b\r\n0\r\n\r\n" % (size, body), headers)
 
-    async with rig_of(silent, limits={"total_body_bytes": 7000}) as rig:
+    async with rig_of(silent, limits={"total_body_bytes": 6000}) as rig:
         first = await rig.connect()
         first.send(padded(3000))
         await eventually(lambda: rig.a.calls)
@@ -77,7 +77,7 @@ async def test_a_body_of_many_values_takes_more_room_than_text_of_its_size():
         await eventually(lambda: rig.a.calls)
         rig.a.script = healthy
         for value in ([], {}, "a"):
-            assert_refused(await rig.ask(x=[value] * 1000), 503, "overloaded")
+            assert_refused(await rig.ask(x=[value] * 2000), 503, "overloaded")
         assert_whole(await rig.ask(messages=saying('[], {}, "a", ' * 1000)), "a")
 
 

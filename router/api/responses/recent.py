@@ -7,6 +7,7 @@ in-memory cache, and a miss is an error that names the fix.
 
 import json
 from collections import Counter, OrderedDict, defaultdict
+from threading import Lock
 
 from backends.replies import Json, encode
 
@@ -22,24 +23,29 @@ class RecentItems:
         self._max_bytes = self._total_bytes = 0
         self._bytes: Counter[str] = Counter()
         self._items: defaultdict[str, OrderedDict[str, bytes]] = defaultdict(OrderedDict)
+        # A huge request is parsed in a thread.
+        self._lock = Lock()
 
     def limit_to(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
-        self._make_room()
+        with self._lock:
+            self._max_bytes = max_bytes
+            self._make_room()
 
     def keep(self, key_name: str, item: Json) -> None:
         data = encode(item)
         if len(data) + _ENTRY_BYTES <= self._max_bytes:
-            self._items[key_name][item["id"]] = data
-            self._count(key_name, len(data) + _ENTRY_BYTES)
-            self._make_room()
+            with self._lock:
+                self._items[key_name][item["id"]] = data
+                self._count(key_name, len(data) + _ENTRY_BYTES)
+                self._make_room()
 
     def recall(self, key_name: str, item_id: str) -> Json | None:
-        items = self._items[key_name]
-        if item_id not in items:
-            return None
-        items.move_to_end(item_id)
-        item: Json = json.loads(items[item_id])
+        with self._lock:
+            items = self._items[key_name]
+            if (data := items.get(item_id)) is None:
+                return None
+            items.move_to_end(item_id)
+        item: Json = json.loads(data)
         return item
 
     def _make_room(self) -> None:

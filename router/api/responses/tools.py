@@ -17,7 +17,7 @@ from msgspec import Meta, Struct
 from backends.replies import Json
 from router.api.allowed_tools import offer_only
 from router.api.json_body import convert
-from router.api.json_limits import too_many
+from router.api.json_limits import MAX_TOOLS, too_many
 from router.api.translation.request import type_named, unsupported
 from router.api.translation.tools import (
     chat_tool,
@@ -31,8 +31,6 @@ from router.errors import invalid
 TOOL_SEARCH = "tool_search"
 # The longest function name that OpenAI's chat API allows.
 _MAX_NAME_CHARS = 64
-# Each takes some microseconds to translate. OpenAI's chat API allows 128.
-_MAX_TOOLS = 10_000
 
 
 class _FunctionTool(Struct, tag="function"):
@@ -138,8 +136,8 @@ class Toolset:
         self, entry: Json, at: str, namespace: str | None = None, preface: str | None = None
     ) -> str:
         self._added += 1
-        if self._added > _MAX_TOOLS:
-            raise too_many(_MAX_TOOLS, "tools")
+        if self._added > MAX_TOOLS:
+            raise too_many(MAX_TOOLS, "tools")
         strict = None
         match entry.get("type", "function"):
             case "function":

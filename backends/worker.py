@@ -1,0 +1,34 @@
+"""One thread for the work on huge requests, which would hold up the event loop for seconds.
+
+It shares the GIL with the loop. So the loop still waits out each single call into C, and the work
+must be done in steps. One thread keeps the loop's share of the GIL at a half, however many wait.
+"""
+
+import asyncio
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar, TypeVarTuple
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+# The loop gives up the GIL for each read and write, and by default would wait 5 ms to get it back.
+_SWITCH_INTERVAL_S = 0.0001
+
+_thread = ThreadPoolExecutor(1, "huge-requests")
+
+
+async def run_in_worker_if(is_huge: bool, job: Callable[[*Args], T], *args: *Args) -> T:
+    if not is_huge:
+        return job(*args)
+
+    def run() -> T:
+        usual_s = sys.getswitchinterval()
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
+        try:
+            return job(*args)
+        finally:
+            sys.setswitchinterval(usual_s)
+
+    return await asyncio.get_running_loop().run_in_executor(_thread, run)
