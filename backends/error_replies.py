@@ -57,6 +57,8 @@ _ACCOUNT_IDS = re.compile(
     r"|\b(project|account|workspace|tenant)([ _-]?(id|number))?\W{1,4}(?=[\w-]*\d)[\w-]{6,}",
     re.IGNORECASE,
 )
+# From `input` on, a validation error quotes the request.
+_QUOTED_INPUT = re.compile(r"""(,\s*)?['"]input['"]:.*|input_value=.*""", re.DOTALL)
 _STATUS_BY_WORD = {"invalid_request_error": 400, "rate_limit_exceeded": 429}
 
 
@@ -157,6 +159,10 @@ def stated_context_tokens(message: str) -> int | None:
     """The context length that a `TooLong` error's text gives."""
     stated = _CONTEXT_TOKENS.search(re.sub(r"(?<=\d),(?=\d{3})", "", message))
     return int(stated[1]) if stated else None
+
+
+def own_words(message: str) -> str:
+    return _QUOTED_INPUT.sub("", message)
 
 
 def _is_about_account(reply: ErrorReply) -> bool:

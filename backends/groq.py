@@ -23,6 +23,7 @@ from backends.errors import (
     UpstreamError,
 )
 from backends.field_rules import lacks
+from backends.models import UpstreamModel, name_some
 from backends.options import (
     OPENAI_ONLY,
     PENALTIES_AND_BIASES,
@@ -32,7 +33,7 @@ from backends.options import (
 )
 from backends.payload import NULL, Message, Payload, first_byte
 from backends.types import Bucket, Price, Quota
-from backends.upstream import LOOKUP_TIMEOUT_S, Prepared, Upstream, UpstreamModel, name_some
+from backends.upstream import LOOKUP_TIMEOUT_S, Prepared, Upstream
 
 DEFAULT_URL = "https://api.groq.com/openai/v1"
 

@@ -7,6 +7,7 @@ Under the wrong name it is silently lost, or refused.
 import re
 from collections.abc import Container, Iterable
 
+from backends.error_replies import own_words
 from backends.payload import Message
 
 NAMES = ("reasoning", "reasoning_content")
@@ -35,9 +36,7 @@ def names_in(messages: list[Message]) -> set[str]:
 
 
 def is_named(name: str, error_text: str) -> bool:
-    # From `input` on, a validation error quotes the request.
-    own_words = re.split(r"""['"]input['"]:|input_value=""", error_text)[0]
-    return bool(re.search(rf"\b{name}\b", own_words))
+    return bool(re.search(rf"\b{name}\b", own_words(error_text)))
 
 
 def with_reasoning_as(name: str | None, message: Message) -> Message:

@@ -7,10 +7,11 @@ from backends.error_replies import ErrorReply
 from backends.errors import Busy, UpstreamError
 from backends.field_rules import lacks
 from backends.google_auth import GoogleToken
+from backends.models import UpstreamModel
 from backends.options import PENALTIES_AND_BIASES, Defaults
 from backends.payload import Payload
 from backends.types import EngineLoad
-from backends.upstream import Target, UpstreamModel
+from backends.upstream import Target
 from backends.vllm import Vllm
 
 # An endpoint that has scaled to zero takes minutes to come back.

@@ -17,10 +17,11 @@ from backends.field_rules import FieldRules, lacks, with_max_tokens
 from backends.http import Pool, Response
 from backends.http.tls import Tls
 from backends.http.two_roots import TwoRootPool
+from backends.models import UpstreamModel, name_some, read_models
 from backends.options import GUARDED, WITHHELD, Defaults, in_use
 from backends.payload import ASSISTANT, NULL, Message, Operation, Payload
 from backends.reasoning import ReasoningField, is_named, names_in, with_reasoning_as
-from backends.types import EngineLoad, Price, Quota
+from backends.types import EngineLoad, Quota
 from backends.urls import api_root, other_root
 
 LOOKUP_TIMEOUT_S = 5.0
@@ -43,25 +44,6 @@ class Target:
     pass_fields: frozenset[str] = frozenset()
     prefill: bool | None = None
     rules: FieldRules = field(default_factory=FieldRules)
-
-
-@dataclass(frozen=True, slots=True)
-class UpstreamModel:
-    id: str
-    context_tokens: int | None = None
-    max_output_tokens: int | None = None
-    price: Price | None = None
-    # Abilities that the server reports. `None` is unknown.
-    reasons: bool | None = None
-    reads_images: bool | None = None
-    # The weights' repository or path, if the server reports it. `id` may be only an alias.
-    source: str = ""
-    # For a LoRA adapter, the id of its base model.
-    parent: str | None = None
-
-    @property
-    def is_gpt_oss(self) -> bool:
-        return "gpt-oss" in self.id or "gpt-oss" in self.source
 
 
 class Prepared(NamedTuple):
@@ -111,7 +93,7 @@ class Upstream:
         """What the server offers, or `None` if it has no way to say."""
         try:
             body = await self._look_up(f"{self._path}/models")
-            return None if body is None else _read_models(body)
+            return None if body is None else read_models(body)
         except (Broken, Rejected, Unsuited) as error:
             # A hosted API may keep its list from a key that can chat, or shape it as it likes.
             if self.lists_models or error.status not in (200, 400, 403, 422, 500):
@@ -364,43 +346,9 @@ class Upstream:
             raise TimedOut(f"did not answer within {LOOKUP_TIMEOUT_S:g} s") from None
 
 
-def name_some(models: list[UpstreamModel] | None) -> str:
-    if not models:
-        return "no list of models"
-    more = f" and {len(models) - 8} more" if len(models) > 8 else ""
-    return ", ".join(model.id for model in models[:8]) + more
-
-
 def _without_blanks(message: Message) -> Message:
     """Clients send earlier replies back with null and empty fields, which strict servers refuse."""
     return {name: raw for name, raw in message.items() if raw not in _BLANK or name == "content"}
-
-
-def _read_models(body: bytes) -> list[UpstreamModel]:
-    try:
-        listing = msgspec.json.decode(body)
-        # Together's is a bare list.
-        return [
-            _read_model(it) for it in (listing if isinstance(listing, list) else listing["data"])
-        ]
-    except (ValueError, LookupError, TypeError, AttributeError):
-        summary = "did not answer /models with a list of models; check its url"
-        raise Broken(summary, status=200) from None
-
-
-def _read_model(entry: dict[str, Any]) -> UpstreamModel:
-    # The field's name in vLLM and SGLang, in hosted APIs, and in llama.cpp.
-    context = (
-        entry.get("max_model_len")
-        or entry.get("context_length")
-        or (entry.get("meta") or {}).get("n_ctx")
-    )
-    return UpstreamModel(
-        str(entry["id"]),
-        int(context) if context else None,
-        source=str(entry.get("root") or ""),
-        parent=str(entry.get("parent") or "") or None,
-    )
 
 
 async def _read_error(response: Response) -> ErrorReply:

@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 
 from backends.errors import Broken, WrongModel
 from backends.field_rules import lacks
+from backends.models import UpstreamModel, name_some
 from backends.options import NOT_IN_VLLM, OPENAI_ONLY, Defaults, is_plain
 from backends.payload import Message, Payload
 from backends.types import EngineLoad
-from backends.upstream import Upstream, UpstreamModel, name_some
+from backends.upstream import Upstream
 
 # One series for each data-parallel engine. The names that start with `gpu_` are the older ones.
 _SERIES = re.compile(

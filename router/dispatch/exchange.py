@@ -13,12 +13,12 @@ from backends.payload import Payload
 from backends.replies import Json
 from backends.tasks import trace
 from backends.worker import run_in_worker_if
-from router.dispatch import failures
 from router.dispatch.attempt import TRAILER_S, Attempt
 from router.dispatch.continuation import Continuation, is_continuable
+from router.dispatch.failures import CallerErrors
 from router.dispatch.fallbacks import Fallbacks
 from router.dispatch.reply import Reply, routing_headers
-from router.dispatch.retry import FailedAttempt, RetryState
+from router.dispatch.retry import RetryState
 from router.dispatch.services import Services
 from router.errors import ApiError
 from router.policy.types import Decision, Request
@@ -28,8 +28,6 @@ log = logging.getLogger(__name__)
 
 # A stream that waits this long for its caller to read says nothing of its backend's speed.
 _THROTTLED_S = 0.05
-# How long other requests have to show whether a backend has begun to reject them all.
-_EVIDENCE_WAIT_S = 0.5
 
 
 class Exchange:
@@ -55,8 +53,7 @@ class Exchange:
         self._delivered: Attempt | None = None
         # The fields that every chunk of the stream shares.
         self._envelope: Json = {}
-        # The error behind each rejection reason that a spend cap or a rate gave.
-        self._cap_errors: dict[str, ApiError] = {}
+        self._errors = CallerErrors(services, payload, request, record)
         self._task = asyncio.current_task()
         self._ending = False
         self._shutdown_error: ApiError | None = None
@@ -124,7 +121,10 @@ class Exchange:
                     return
                 await self._wait_to_retry()
             except ApiError as error:
-                self._fall_back(await self._weigh_rejection(error))
+                if self._delivered:
+                    # If no backend continued a broken stream, the caller is told why it broke.
+                    raise self._errors.of_attempt(self._delivered) or error from None
+                self._fall_back(await self._errors.or_rejection(error, self._retries))
 
     # Decide
 
@@ -141,7 +141,7 @@ class Exchange:
             if decision.action == "send":
                 return decision
             if not await self._wait_for_an_endpoint(decision):
-                raise self._refusal(decision)
+                raise self._errors.refusal(decision, self._retries)
 
     def _update_ruled_out(self) -> None:
         """Give the policy's filter what it cannot know: features, spend caps and past failures."""
@@ -164,7 +164,7 @@ class Exchange:
                 request.ruled_out[backend.name] = why
             elif error := services.accounts.refusal(request, endpoint.spec):
                 why = request.ruled_out[backend.name] = error.message.rstrip(".")
-                self._cap_errors[why] = error
+                self._errors.caps[why] = error
 
     async def _hold(self, hold: Decision) -> Decision | None:
         """The decision that ends the hold, or `None` if it must be made again."""
@@ -173,7 +173,7 @@ class Exchange:
         left_s = min(limit_s, self._retries.max_queue_s) - self._record.held_s
         if left_s <= 0 and hold.reason == "queued":
             self._record.reason = "overloaded"
-            raise failures.queue_timeout_error(hold, self._record.held_s)
+            raise self._errors.queue_timeout(hold)
         try:
             async with asyncio.timeout(left_s):
                 decision = await scheduler.next_decision(request)
@@ -251,7 +251,7 @@ class Exchange:
         """An upstream's error is already in `_retries`. Any other is a cap, or a bug."""
         if isinstance(error, ApiError):
             why = f"is at a cap ({error.code})"
-            self._cap_errors[why] = error
+            self._errors.caps[why] = error
             self._retries.capped(attempt.record.backend, why)
         elif not isinstance(error, UpstreamError):
             raise error
@@ -265,39 +265,22 @@ class Exchange:
     async def _wait_to_retry(self) -> None:
         healths = self._services.fleet.healths(self._request.backends)
         if (wait_s := self._retries.wait_after_failure(healths, monotonic())) is None:
-            raise self._upstream_failure()
+            raise self._errors.failure(self._retries)
         if wait_s:
             await asyncio.sleep(wait_s)
 
-    async def _weigh_rejection(self, error: ApiError) -> ApiError:
-        """If a backend rejected the request, the caller is told that, unless it looks wrong."""
-        retries = self._retries
-        if self._delivered or not retries.rejection:
-            return error
-        # Another backend might have served it, but was failing, full or capped.
-        if not retries.rejected and error.status >= 429:
-            until = monotonic() + _EVIDENCE_WAIT_S
-            while retries.believes_rejection(now := monotonic()) is None and now < until:
-                await asyncio.sleep(_EVIDENCE_WAIT_S / 10)
-            if retries.believes_rejection(now) is False:
-                retries.rejection = None
-                return error
-        return self._upstream_failure(retries.rejection)
-
     def _fall_back(self, error: ApiError) -> None:
         """The model cannot answer. Go on with its next fallback, or raise the caller's error."""
-        if self._delivered:
-            raise error
-        fallbacks, record = self._fallbacks, self._record
+        fallbacks, record, rejection = self._fallbacks, self._record, self._retries.rejection
         fallbacks.note_failure(error, record)
         # A bad request, or one that asked to be refused if late, is no failure of the model.
-        is_final = self._retries.is_requests_fault or error.code == "budget_unreachable"
+        is_final = (rejection and rejection.is_likely_right) or error.code == "budget_unreachable"
         if is_final or not fallbacks.take_next(self._payload, self._request, record):
             raise fallbacks.give_up(record)
-        rejection, self._retries = self._retries.rejection, self._new_retries()
+        self._retries = self._new_retries()
         if rejection:
             # The fallback is the other backend that checks it.
-            self._retries.failures.append(rejection)
+            self._retries.failures.append(rejection.failure)
 
     def _new_retries(self) -> RetryState:
         services, has_fallback = self._services, bool(self._fallbacks.left)
@@ -328,7 +311,7 @@ class Exchange:
             if self._continuation and (rest := self._continuation.resume(attempt)):
                 self._payload, self._retries.is_continuing = rest, True
                 return False
-            raise self._upstream_failure() from None
+            raise self._errors.failure(self._retries) from None
 
     async def _pump(self, attempt: Attempt) -> None:
         record, reply, continuation = self._record, self._reply, self._continuation
@@ -408,8 +391,7 @@ class Exchange:
         try:
             await self._answer()
         except ApiError as error:
-            # If no backend continued a broken stream, the caller is told why it broke.
-            return self._upstream_failure() if self._delivered and self._delivered.error else error
+            return error
         except asyncio.CancelledError:
             if not (self._ending and self._task):
                 raise
@@ -423,37 +405,6 @@ class Exchange:
             if self._delivered:
                 self._delivered.settle("cancelled")
         return None
-
-    def _refusal(self, decision: Decision) -> ApiError:
-        """The most useful error for a request that the policy sent nowhere."""
-        retries, unservable = self._retries, decision.action == "unservable"
-        if unservable or decision.action == "unavailable":
-            lacks_features = retries.failures and unservable and not retries.rejection
-            if retries.relevant_failure or lacks_features:
-                return self._upstream_failure()
-            for candidate in decision.candidates:
-                error = self._cap_errors.get(candidate.detail)
-                # A spend cap can take a month to reset. A backend that is down is back sooner.
-                if error and (unservable or error.should_retry is not False):
-                    return error
-        now, healths = monotonic(), self._services.fleet.healths(self._request.backends)
-        waits_s = [health.back_at - now for health in healths.values() if health.back_at > now]
-        out = [it for it in healths.values() if it.limit(now) == 0]
-        if decision.action == "unavailable" and out and all(it.is_out_of_quota(now) for it in out):
-            return failures.quota_error(decision, min(waits_s))
-        return failures.refusal_error(decision, min(waits_s, default=0.0))
-
-    def _upstream_failure(self, failure: FailedAttempt | None = None) -> ApiError:
-        retries, delivered = self._retries, self._delivered
-        if delivered and isinstance(delivered.error, UpstreamError):
-            endpoint, error = delivered.flight.endpoint, delivered.error
-        else:
-            failure = failure or retries.relevant_failure or retries.failures[-1]
-            endpoint, error = failure.endpoint, failure.error
-        self._record.backend = endpoint.backend
-        return failures.upstream_error(
-            endpoint, error, self._payload, self._request.input_tokens, len(self._record.attempts)
-        )
 
 
 def _is_refusal(error: ApiError) -> bool:

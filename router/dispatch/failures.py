@@ -1,22 +1,128 @@
 """What the caller is told when there is no answer."""
 
+import asyncio
 import re
+from time import monotonic
 
-from backends.error_replies import stated_context_tokens
+from backends.error_replies import own_words, stated_context_tokens
 from backends.errors import Busy, NoAdapter, Rejected, TimedOut, TooLong, Unsuited, UpstreamError
 from backends.payload import Payload
+from router.dispatch.attempt import Attempt
+from router.dispatch.retry import RetryState
+from router.dispatch.services import Services
 from router.errors import ApiError, PromptTooLong
-from router.policy.types import Candidate, Decision, EndpointSpec
+from router.policy.types import Candidate, Decision, EndpointSpec, Request
+from router.record import RequestRecord
 
 # An upstream's message loses every run of this many characters that is also in the prompt.
 _QUOTE_CHARS = 16
 _SEARCHED_BYTES = 64 * 1024
 _RETRY_AFTER_QUEUE_S = 10
+# How long other requests have to show whether a backend has begun to reject them all.
+_EVIDENCE_WAIT_S = 0.5
 
 
-def refusal_error(decision: Decision, back_in_s: float) -> ApiError:
-    """The request was sent nowhere."""
-    reasons = _reasons(decision)
+class CallerErrors:
+    """Chooses the most useful of the errors that one request has met, and words it."""
+
+    def __init__(
+        self, services: Services, payload: Payload, request: Request, record: RequestRecord
+    ) -> None:
+        # The error behind each rejection reason that a spend cap or a rate gave.
+        self.caps: dict[str, ApiError] = {}
+        self._services = services
+        self._payload = payload
+        self._request = request
+        self._record = record
+
+    def refusal(self, decision: Decision, retries: RetryState) -> ApiError:
+        """The policy sent the request nowhere."""
+        unservable = decision.action == "unservable"
+        if unservable or decision.action == "unavailable":
+            lacks_features = retries.failures and unservable and not retries.rejection
+            if retries.relevant_failure or lacks_features:
+                return self.failure(retries)
+            for candidate in decision.candidates:
+                error = self.caps.get(candidate.detail)
+                # A spend cap can take a month to reset. A backend that is down is back sooner.
+                if error and (unservable or error.should_retry is not False):
+                    return error
+        reasons = self._reasons(decision)
+        now, healths = monotonic(), self._services.fleet.healths(self._request.backends)
+        waits_s = [health.back_at - now for health in healths.values() if health.back_at > now]
+        out = [it for it in healths.values() if it.limit(now) == 0]
+        if decision.action == "unavailable" and out and all(it.is_out_of_quota(now) for it in out):
+            return _quota_error(reasons, min(waits_s))
+        return _refusal_error(decision, reasons, min(waits_s, default=0.0))
+
+    def queue_timeout(self, hold: Decision) -> ApiError:
+        return ApiError(
+            503,
+            "overloaded",
+            f"No backend had room in {self._record.held_s:.0f} s (routing.max_queue_s): "
+            f"{self._reasons(hold)}. Try again later.",
+            retry_after_s=_RETRY_AFTER_QUEUE_S,
+        )
+
+    def failure(self, retries: RetryState) -> ApiError:
+        """Every attempt has failed."""
+        failure = retries.relevant_failure or retries.failures[-1]
+        return self._from_upstream(failure.endpoint, failure.error)
+
+    def of_attempt(self, attempt: Attempt) -> ApiError | None:
+        if isinstance(attempt.error, UpstreamError):
+            return self._from_upstream(attempt.flight.endpoint, attempt.error)
+        return None
+
+    async def or_rejection(self, error: ApiError, retries: RetryState) -> ApiError:
+        """If a backend rejected the request, the caller is told that, unless it looks wrong."""
+        if not (rejection := retries.rejection):
+            return error
+        # Another backend might have served it, but was failing, full or capped.
+        if not rejection.is_final and error.status >= 429:
+            until = monotonic() + _EVIDENCE_WAIT_S
+            while rejection.is_believed(now := monotonic()) is None and now < until:
+                await asyncio.sleep(_EVIDENCE_WAIT_S / 10)
+            if rejection.is_believed(now) is False:
+                retries.rejection = None
+                return error
+        return self._from_upstream(rejection.failure.endpoint, rejection.failure.error)
+
+    def _from_upstream(self, endpoint: EndpointSpec, error: UpstreamError) -> ApiError:
+        self._record.backend, attempts = endpoint.backend, len(self._record.attempts)
+        message = f"Backend {endpoint.backend} {error.summary}"
+        if detail := _without_prompt(error.detail, self._payload).strip().rstrip("."):
+            message += f": {detail}"
+        message += f". {attempts} attempts were made." if attempts > 1 else "."
+
+        if isinstance(error, TooLong):
+            context_tokens = stated_context_tokens(error.detail) or endpoint.context_tokens
+            return PromptTooLong(message, error.param, self._request.input_tokens, context_tokens)
+        if isinstance(error, Rejected | Unsuited):
+            status = 404 if isinstance(error, NoAdapter) else 400
+            return ApiError(status, error.code, message, param=error.param)
+        if isinstance(error, Busy):
+            return ApiError(
+                429 if error.status == 429 else 503,
+                error.code,
+                f"{message} Try again later.",
+                retry_after_s=error.retry_after_s or 1,
+            )
+        # An SDK's own retries, on top of the gateway's, would multiply the load.
+        status = 504 if isinstance(error, TimedOut) else 502
+        return ApiError(status, error.code, message, should_retry=False)
+
+    def _reasons(self, decision: Decision) -> str:
+        """One for each backend. An endpoint that could have served says more than one ruled out."""
+        by_backend: dict[str, str] = {}
+        for candidate in decision.candidates:
+            if candidate.verdict != "ruled_out" or candidate.backend not in by_backend:
+                by_backend[candidate.backend] = _reason(candidate)
+        reasons = (f"{name}: {why}" for name, why in by_backend.items())
+        return "; ".join(reasons) or "it has no backends"
+
+
+def _refusal_error(decision: Decision, reasons: str, back_in_s: float) -> ApiError:
     match decision.action:
         case "unreachable":
             return ApiError(
@@ -27,7 +133,7 @@ def refusal_error(decision: Decision, back_in_s: float) -> ApiError:
                 should_retry=False,
             )
         case "overloaded" if decision.reason == "no_quota":
-            return quota_error(decision, decision.retry_after_s)
+            return _quota_error(reasons, decision.retry_after_s)
         case "overloaded":
             return ApiError(
                 503,
@@ -45,59 +151,9 @@ def refusal_error(decision: Decision, back_in_s: float) -> ApiError:
     return ApiError(400, "no_backend_can_serve", f"No backend can serve this request: {reasons}.")
 
 
-def quota_error(decision: Decision, retry_after_s: float | None) -> ApiError:
-    message = f"Every backend for this request has spent its rate limit: {_reasons(decision)}."
+def _quota_error(reasons: str, retry_after_s: float | None) -> ApiError:
+    message = f"Every backend for this request has spent its rate limit: {reasons}."
     return ApiError(429, "rate_limit_exceeded", message, retry_after_s=retry_after_s)
-
-
-def queue_timeout_error(decision: Decision, waited_s: float) -> ApiError:
-    return ApiError(
-        503,
-        "overloaded",
-        f"No backend had room in {waited_s:.0f} s (routing.max_queue_s): {_reasons(decision)}. "
-        "Try again later.",
-        retry_after_s=_RETRY_AFTER_QUEUE_S,
-    )
-
-
-def upstream_error(
-    endpoint: EndpointSpec,
-    error: UpstreamError,
-    payload: Payload,
-    prompt_tokens: int,
-    attempts: int,
-) -> ApiError:
-    """The request's last attempt failed."""
-    message = f"Backend {endpoint.backend} {error.summary}"
-    if detail := _without_prompt(error.detail, payload).strip().rstrip("."):
-        message += f": {detail}"
-    message += f". {attempts} attempts were made." if attempts > 1 else "."
-
-    if isinstance(error, TooLong):
-        context_tokens = stated_context_tokens(error.detail) or endpoint.context_tokens
-        return PromptTooLong(message, error.param, prompt_tokens, context_tokens)
-    if isinstance(error, Rejected | Unsuited):
-        status = 404 if isinstance(error, NoAdapter) else 400
-        return ApiError(status, error.code, message, param=error.param)
-    if isinstance(error, Busy):
-        return ApiError(
-            429 if error.status == 429 else 503,
-            error.code,
-            f"{message} Try again later.",
-            retry_after_s=error.retry_after_s or 1,
-        )
-    # An SDK's own retries, on top of the gateway's, would multiply the load.
-    status = 504 if isinstance(error, TimedOut) else 502
-    return ApiError(status, error.code, message, should_retry=False)
-
-
-def _reasons(decision: Decision) -> str:
-    """One for each backend. An endpoint that could have served says more than one ruled out."""
-    by_backend: dict[str, str] = {}
-    for candidate in decision.candidates:
-        if candidate.verdict != "ruled_out" or candidate.backend not in by_backend:
-            by_backend[candidate.backend] = _reason(candidate)
-    return "; ".join(f"{name}: {why}" for name, why in by_backend.items()) or "it has no backends"
 
 
 def _reason(candidate: Candidate) -> str:
@@ -111,8 +167,7 @@ def _reason(candidate: Candidate) -> str:
 
 def _without_prompt(detail: str, payload: Payload) -> str:
     """Callers log errors, and an upstream's validation error can quote the whole request."""
-    detail = re.sub(r"""(,\s*)?['"]input['"]:.*|input_value=.*""", "", detail, flags=re.DOTALL)
-    if not detail:
+    if not (detail := own_words(detail)):
         return ""
     contents = [memoryview(m["content"]) for m in payload.messages[-64:] if "content" in m]
     contents += map(memoryview, payload.texts.values())

@@ -2,16 +2,13 @@
 
 A failed request moves on at once to any other endpoint, unless the policy holds it for a second
 try on a cheaper one. When none is left it waits, and goes back to one that may have recovered.
-
-A backend that rejects a request is not taken at its word. One other backend is asked: if that
-rejects it too, the request is at fault, and if that serves it, the first one is.
+`rejections.py` says how a 400 is checked.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
 from math import inf
 from random import Random
-from typing import NamedTuple
 
 from backends.error_replies import stated_context_tokens
 from backends.errors import (
@@ -28,6 +25,7 @@ from backends.errors import (
 from backends.features import PLAIN, Features
 from backends.token_bucket import TokenBucket
 from router.config.schema import Retries
+from router.dispatch.rejections import FailedAttempt, Rejection
 from router.fleet.health import Health
 from router.policy.filter import why_rejected
 from router.policy.types import Decision, EndpointSpec, Flight, Request
@@ -73,13 +71,6 @@ class RetryBudget:
         return True
 
 
-class FailedAttempt(NamedTuple):
-    endpoint: EndpointSpec
-    error: UpstreamError
-    health: Health
-    sent_at: float
-
-
 class RetryState:
     """One request's attempts so far, and what they allow next."""
 
@@ -94,10 +85,7 @@ class RetryState:
         self.features = features
         self.attempts_left = config.max_attempts if request.constraints.failover else 1
         self.failures: list[FailedAttempt] = []
-        # The first rejection, unless another backend has served the request since.
-        self.rejection: FailedAttempt | None = None
-        # The request itself is at fault, so no other backend is tried.
-        self.rejected = False
+        self.rejection: Rejection | None = None
         self.has_started = self.is_continuing = False
         self._request = request
         self._budget = budget
@@ -111,7 +99,6 @@ class RetryState:
             self._shorten_waits()
         self._failing_over = self._over_budget = False
         self._is_new = True
-        self._doubts_rejection = False
 
     @property
     def relevant_failure(self) -> FailedAttempt | None:
@@ -120,15 +107,13 @@ class RetryState:
         return next(failures, None)
 
     @property
-    def is_requests_fault(self) -> bool:
-        """A rejection that nobody could check is believed, unless its backend rejects all."""
-        rejection = self.rejection
-        return self.rejected or bool(rejection and not rejection.health.may_reject_all)
+    def rejected(self) -> bool:
+        return self.rejection is not None and self.rejection.is_final
 
     @property
     def max_queue_s(self) -> float:
         """A request that is probably bad does not queue for long to have that confirmed."""
-        return _SHORT_WAIT_S if self.rejection and not self._doubts_rejection else inf
+        return _SHORT_WAIT_S if self.rejection and not self.rejection.is_doubted else inf
 
     def started(self) -> None:
         self.has_started = True
@@ -169,14 +154,6 @@ class RetryState:
             it.health.failed(it.error, it.sent_at, now, self.features)
         self.rejection = None
         return wrong
-
-    def believes_rejection(self, now: float) -> bool | None:
-        """For when no other backend could be asked. `None` if other requests are about to show."""
-        assert self.rejection
-        health = self.rejection.health
-        if self._doubts_rejection or health.rejects_wrongly:
-            return False
-        return None if health.is_rejecting(now) and health.is_working(now) else True
 
     def wait_after_failure(self, endpoints: Healths, now: float) -> float | None:
         """All attempts have failed. The wait before the next decision, or `None` to give up."""
@@ -254,14 +231,14 @@ class RetryState:
             self._excluded_backends[failure.endpoint.backend] = error.summary
         request.budget = replace(request.budget, may_hold=False)
         rejections = sum(isinstance(it.error, Rejected) for it in self.failures)
-        if isinstance(error, Filtered) or not self.rejection or self._doubts_rejection:
-            self.rejection, self._doubts_rejection = failure, failure.health.rejects_wrongly
-        if not self._doubts_rejection:
+        if not self.rejection or self.rejection.gives_way_to(failure):
+            self.rejection = Rejection(failure)
+        if not self.rejection.is_doubted:
             self._shorten_waits()
         # A continuation is the gateway's own request, and the caller is watching it stall.
         is_final = isinstance(error, Filtered) or rejections > 1 or self.is_continuing
         # If only a hedge was rejected, the first attempt may still answer.
-        self.rejected = is_final and not (flight.hedge and len(request.flights) > 1)
+        self.rejection.is_final = is_final and not (flight.hedge and len(request.flights) > 1)
 
     def _shorten_waits(self) -> None:
         self._wait_left_s, self._breaker_wait_left_s = min(self._wait_left_s, _SHORT_WAIT_S), 0.0

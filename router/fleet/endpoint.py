@@ -10,9 +10,10 @@ from time import monotonic
 
 from backends.errors import Broken, Unreachable, UpstreamError, WrongModel
 from backends.features import Features
+from backends.models import UpstreamModel
 from backends.tasks import keep_running
 from backends.types import EngineLoad, Price, Quota
-from backends.upstream import Upstream, UpstreamModel
+from backends.upstream import Upstream
 from router.config.schema import BackendConfig
 from router.fleet.health import Health
 from router.policy.policy import Policy

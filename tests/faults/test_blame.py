@@ -172,7 +172,7 @@ async def test_a_rejection_stands_without_a_second_opinion_unless_the_last_one_w
 
 async def test_with_no_second_opinion_other_requests_can_show_a_rejection_to_be_wrong(monkeypatch):
     monkeypatch.setattr("router.fleet.health._WORKING_FOR_S", 60)
-    monkeypatch.setattr("router.dispatch.exchange._EVIDENCE_WAIT_S", 5)
+    monkeypatch.setattr("router.dispatch.failures._EVIDENCE_WAIT_S", 5)
     capped = {"b": {"spend_usd": {"day": 0.1}}}
     async with rig_of(in_turn(healthy, UNHEARD_OF), healthy, backends=capped) as rig:
         assert_whole(await rig.ask(), "a")
