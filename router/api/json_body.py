@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec import Raw
 
+from backends.payload import first_byte
 from router.api.json_limits import (
     MAX_DIGITS,
     MAX_FIELDS,
@@ -22,13 +22,12 @@ from router.errors import ApiError, invalid
 T = TypeVar("T")
 
 _MAX_LONE_SURROGATES = 500_000
-# A list that is longer than this is decoded some items at a time: see `backends.worker`.
-_LONG_LIST_BYTES, _ITEMS_PER_STEP = 2**20, 1000
+# A longer list or object is decoded in steps: see `backends.worker`.
+_ONE_STEP_BYTES, _ITEMS_PER_STEP = 2**20, 100
 
 _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_items = msgspec.json.Decoder(list[Raw]).decode
 _any = msgspec.json.Decoder()
-_LIST_OF_OBJECTS = re.compile(rb"\[\s*\{")
 # An escaped high surrogate that no low one follows, or a low one that follows no high one.
 _LONE_ESCAPE = re.compile(
     rb"\\u[dD](?:[89abAB][0-9a-fA-F]{2}(?!\\u[dD][c-fC-F])"
@@ -68,10 +67,8 @@ def split_object(body: bytes, max_depth: int, text_fields: Iterable[str] = ()) -
 
 
 def decode(raw: Raw, decoder: "msgspec.json.Decoder[T]", field: str) -> T:
-    if len(raw) > _LONG_LIST_BYTES and _LIST_OF_OBJECTS.match(raw):
-        # An error comes again below, where it names the item by its place in the whole list.
-        with suppress(ValueError):
-            return cast(T, _decode_in_steps(raw, decoder))
+    if len(raw) > _ONE_STEP_BYTES and first_byte(raw) == b"[":
+        return cast(T, _decode_list_in_steps(raw, decoder, field))
     try:
         return decoder.decode(raw)
     except ValueError as error:
@@ -81,7 +78,10 @@ def decode(raw: Raw, decoder: "msgspec.json.Decoder[T]", field: str) -> T:
 def decode_any(raw: Raw, field: str) -> Any:
     if has_long_number(raw):
         raise invalid(f"{field[:200]} has a number of over {MAX_DIGITS} digits.", field[:200])
-    return decode(raw, _any, field)
+    try:
+        return _decode_any_in_steps(raw)
+    except ValueError as error:
+        raise _misshapen(error, field) from None
 
 
 def convert(value: Any, shape: type[T], field: str = "") -> T:
@@ -104,11 +104,23 @@ def mend_surrogates(body: bytes) -> bytes:
     return masked.replace(b"\0", b"\\\\")
 
 
-def _decode_in_steps(raw: Raw, decoder: "msgspec.json.Decoder[Any]") -> list[Any]:
+def _decode_list_in_steps(raw: Raw, decoder: "msgspec.json.Decoder[Any]", field: str) -> list[Any]:
     items, decoded = _decode_items(raw), []
     for at in range(0, len(items), _ITEMS_PER_STEP):
-        decoded += decoder.decode(b"[%b]" % b",".join(items[at : at + _ITEMS_PER_STEP]))
+        try:
+            decoded += decoder.decode(b"[%b]" % b",".join(items[at : at + _ITEMS_PER_STEP]))
+        except ValueError as error:
+            raise _misshapen(error, field, first_index=at) from None
     return decoded
+
+
+def _decode_any_in_steps(raw: Raw) -> Any:
+    if len(raw) > _ONE_STEP_BYTES:
+        if first_byte(raw) == b"[":
+            return [_decode_any_in_steps(item) for item in _decode_items(raw)]
+        if first_byte(raw) == b"{":
+            return {name: _decode_any_in_steps(it) for name, it in _decode_object(raw).items()}
+    return _any.decode(raw)
 
 
 def _decode_utf8_object(body: bytes) -> dict[str, Raw]:
@@ -118,8 +130,9 @@ def _decode_utf8_object(body: bytes) -> dict[str, Raw]:
     return fields
 
 
-def _misshapen(error: Exception, field: str) -> ApiError:
+def _misshapen(error: Exception, field: str, first_index: int = 0) -> ApiError:
     problem, _, path = str(error).partition(" - at `$")
+    path = re.sub(r"^\[(\d+)", lambda index: f"[{first_index + int(index[1])}", path)
     problem = re.sub(
         r"^Invalid (enum )?value.*", "Not one of its allowed values", problem, flags=re.S
     )

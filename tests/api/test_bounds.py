@@ -114,6 +114,10 @@ def test_a_long_list_is_read_whole_and_its_errors_name_the_item():
     messages = [{"role": "user", "content": f"{n:500}"} for n in range(2500)]
     _, payload = parse_chat(json.dumps(BODY | {"messages": messages}).encode(), 64)
     assert [int(json.loads(bytes(it["content"]))) for it in payload.messages] == [*range(2500)]
+    nested = {"a": [1.5, None, {"b": messages}]}
+    assert (
+        parse_chat(chat_with(b'"x":%b' % json.dumps(nested).encode()), 64)[1].options["x"] == nested
+    )
     with pytest.raises(ApiError, match=r"messages\[2500\]"):
         parse_chat(json.dumps(BODY | {"messages": [*messages, 7]}).encode(), 64)
 
