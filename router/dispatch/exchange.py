@@ -148,10 +148,11 @@ class Exchange:
         services, request, fleet = self._services, self._request, self._services.fleet
         payload = self._payload
         request.ruled_out, request.ruled_out_endpoints, request.undiscovered = {}, {}, {}
-        endpoints = fleet.endpoints(request.backends)
-        if self._retries.has_started or any(it.health.feature_failures for it in endpoints):
+        now, endpoints = monotonic(), fleet.endpoints(request.backends)
+        depends_on_sort = any(now < it.health.depends_on_sort_until for it in endpoints)
+        if self._retries.has_started or depends_on_sort:
             healths = fleet.healths(request.backends)
-            request.ruled_out_endpoints = self._retries.update_exclusions(healths, monotonic())
+            request.ruled_out_endpoints = self._retries.update_exclusions(healths, now)
         for backend in fleet.backends_named(request.backends):
             without = backend.endpoints_without(request.model, payload.adapter)
             request.ruled_out_endpoints |= without

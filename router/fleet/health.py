@@ -61,7 +61,9 @@ class Health:
         # The sorts that make up `_failures`. `None` is a failure that any request would have met.
         self._failed_features: set[Features | None] = set()
         # By sort, since it last served one: how many failures, and when the last was.
-        self.feature_failures: LruDict[Features, tuple[float, float]] = LruDict(_MAX_FEATURE_SETS)
+        self._feature_failures: LruDict[Features, tuple[float, float]] = LruDict(_MAX_FEATURE_SETS)
+        # After this, `fails_for` and `end_pause_for` treat every sort alike.
+        self.depends_on_sort_until = -inf
         self._open_until = -inf
         self._pause_s = _FIRST_PAUSE_S
         self._half_open_limit: int | None = None
@@ -120,7 +122,7 @@ class Health:
 
     def fails_for(self, features: Features, now: float) -> bool:
         """Whether it works, but requests with just these features should avoid it for now."""
-        failures, last_at = self.feature_failures.get(features, (0, -inf))
+        failures, last_at = self._feature_failures.get(features, (0, -inf))
         works = self._answered_at >= self.opened_at
         return works and failures >= FAILURES_TO_OPEN and now < last_at + _FAILING_FOR_S
 
@@ -152,7 +154,7 @@ class Health:
             self._failed_features.clear()
             self._pause_s = _FIRST_PAUSE_S
         self._served.put(features, None)
-        self.feature_failures.pop(features, None)
+        self._feature_failures.pop(features, None)
 
     def rejected(self, now: float) -> None:
         """It says that a request is at fault. If another backend serves that, call `failed`."""
@@ -170,8 +172,9 @@ class Health:
         self.rejects_wrongly |= is_rejection
         is_for_all = isinstance(error, Unreachable | Blocked | TimedOut) or error.status in _FOR_ALL
         if not is_for_all:
-            failures, _ = self.feature_failures.get(features, (0, now))
-            self.feature_failures.put(features, (failures + weight, now))
+            failures, _ = self._feature_failures.get(features, (0, now))
+            self._feature_failures.put(features, (failures + weight, now))
+            self.depends_on_sort_until = now + max(_FAILING_FOR_S, _MAX_PAUSE_S)
             serves_others = self._served and self._answered_at > now - _SERVES_OTHERS_FOR_S
             if serves_others and features and features not in self._served:
                 return

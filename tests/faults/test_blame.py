@@ -219,6 +219,15 @@ async def test_failures_that_follow_one_sort_of_request_bench_nobody(caplog, is_
         assert_whole(await rig.ask(logprobs=True), "a")
 
 
+async def test_an_old_failure_costs_later_requests_no_work(monkeypatch):
+    monkeypatch.setattr("router.fleet.health._FAILING_FOR_S", 0)
+    monkeypatch.setattr("router.fleet.health._MAX_PAUSE_S", 0)
+    async with rig_of(in_turn(fails(500), healthy), healthy) as rig:
+        assert_whole(await rig.ask(seed=1), "b")
+        monkeypatch.delattr("router.dispatch.retry.RetryState.update_exclusions")
+        assert (await rig.ask()).status == 200
+
+
 @pytest.mark.parametrize("scripts", [[healthy, fails(500)], [fails(500)]])
 async def test_a_backend_that_serves_no_other_sort_has_its_breaker_opened(scripts):
     async with rig_of(in_turn(*scripts), healthy) as rig:
