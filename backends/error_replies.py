@@ -125,13 +125,13 @@ def classify(reply: ErrorReply) -> UpstreamError:
     summary = f"answered {status}"
     if 400 <= status < 500 and _CONTENT_REFUSAL.search(f"{reply.code} {reply.type}"):
         return Filtered("refused the content", status=400, detail=reply.message, code=reply.code)
+    if 400 <= status < 500 and _is_about_account(reply):
+        summary = f"refuses all requests until its operator acts ({status})"
+        return Blocked(summary, status=status, upstream_code=reply.code)
     if status in (429, 498, 503, 529):
         # Messages about limits describe the operator's account, so they are not passed on.
         state = "rate-limited" if status == 429 else "full"
         return Busy(f"is {state} ({status})", status=status, retry_after_s=reply.retry_after_s)
-    if 400 <= status < 500 and _is_about_account(reply):
-        summary = f"refuses all requests until its operator acts ({status})"
-        return Blocked(summary, status=status, upstream_code=reply.code)
     if status in (401, 403):
         return Broken(f"refused the gateway's key ({status})", status=status)
     if status == 404:
@@ -166,6 +166,9 @@ def own_words(message: str) -> str:
 
 
 def _is_about_account(reply: ErrorReply) -> bool:
+    if reply.status == 429 and reply.retry_after_s is not None:
+        # It will pass by itself.
+        return False
     by_code = _ACCOUNT_CODE.search(f"{reply.code} {reply.type}")
     return bool(reply.status == 402 or by_code or _ACCOUNT_MESSAGE.match(reply.message))
 

@@ -44,6 +44,7 @@ def fails_if(condition, script):
         (fails(400, "Acme.", code="organization_restricted"), "groq", "organization_restricted"),
         (fails(400, "Your credit balance is too low, Acme."), "openai", "operator acts (400)"),
         (fails(402, "Pay up, Acme."), "openai", "operator acts (402)"),
+        (fails(429, "Acme.", code="insufficient_quota"), "openai", "insufficient_quota"),
         (vertex_undeployed, "tpu", "FAILED_PRECONDITION"),
     ],
 )
@@ -62,6 +63,12 @@ async def test_a_blocked_account_rests_and_only_the_operator_hears_why(
 
         rig.a.script = healthy
         assert_whole(await rig.ask(routing={"only": ["a"]}), "a")
+
+
+async def test_a_quota_that_says_when_it_is_back_is_a_rate_limit():
+    async with rig_of(fails(429, headers={"retry-after": 30}, code="insufficient_quota")) as rig:
+        assert_refused(await rig.ask(), 429, "backend_busy")
+        assert rig.state("a") == "resting"
 
 
 async def test_a_caller_whose_words_are_quoted_cannot_block_a_backend():
