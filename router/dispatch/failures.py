@@ -118,8 +118,14 @@ class CallerErrors:
         for candidate in decision.candidates:
             if candidate.verdict != "ruled_out" or candidate.backend not in by_backend:
                 by_backend[candidate.backend] = _reason(candidate)
-        reasons = (f"{name}: {why}" for name, why in by_backend.items())
-        return "; ".join(reasons) or "it has no backends"
+        reasons = (f"{name}: {why}" for name, why in by_backend.items() if self._may_name(name))
+        return "; ".join(reasons) or (
+            "this key may use none" if by_backend else "it has no backends"
+        )
+
+    def _may_name(self, backend: str) -> bool:
+        key = self._services.config.keys.get(self._request.key)
+        return not key or (backend not in key.ignore and (key.only is None or backend in key.only))
 
 
 def _refusal_error(decision: Decision, reasons: str, back_in_s: float) -> ApiError:

@@ -264,3 +264,17 @@ async def test_new_requests_with_slack_wait_for_a_resting_backend_and_others_do_
         await eventually(lambda: rig.metric("held_requests") == 1)
         assert len(rig.b.calls) == 2
         waiting.cancel()
+
+
+@pytest.mark.parametrize(
+    ("limits", "reasons"),
+    [
+        ({"only": ["a"]}, "a: is in `ignore`"),
+        ({"ignore": ["b"]}, "a: is in `ignore`"),
+        ({"ignore": ["a", "b"]}, "this key may use none"),
+    ],
+)
+async def test_an_error_names_no_backend_that_the_key_may_not_use(limits, reasons):
+    async with rig_of(healthy, healthy, keys={"web": {"key": "k" * 32, **limits}}) as rig:
+        answer = await rig.ask({"authorization": f"Bearer {'k' * 32}"}, routing={"ignore": ["a"]})
+        assert answer.error["message"] == f"No backend can serve this request: {reasons}."
