@@ -22,6 +22,7 @@ from backends.errors import (
     Rejected,
     TooLong,
     Unsuited,
+    Unsupported,
     UpstreamError,
 )
 
@@ -149,7 +150,8 @@ def classify(reply: ErrorReply) -> UpstreamError:
     if _TOO_LONG.search(f"{reply.message} {reply.code} {reply.type}"):
         error, summary = TooLong, "has too short a context"
     elif status == 413 or _LACKING.search(reply.message):
-        error, summary = Unsuited, f"cannot take this request ({status})"
+        error = Unsuited if status == 413 else Unsupported
+        summary = f"cannot take this request ({status})"
     return error(
         summary, status=status, detail=reply.message, param=reply.param, upstream_code=reply.code
     )

@@ -3,9 +3,10 @@
 UpstreamError
 ├── Rejected        it says that the request is at fault: ask one other backend
 │   └── Filtered    it refuses the content: tell the caller
-├── Unsuited        this backend cannot take this request: try another, blame nobody
+├── Unsuited        this backend cannot take this request: try another
 │   ├── TooLong     ... one with a longer context
-│   └── NoAdapter   ... one that has loaded its LoRA adapter
+│   ├── NoAdapter   ... one that has loaded its LoRA adapter
+│   └── Unsupported ... and if that serves it, count it against this one
 ├── Busy            full or rate-limited: try another, and let this one rest
 └── Broken          try another, and count it against this one's health
     ├── Unreachable nothing was sent
@@ -61,6 +62,10 @@ class TooLong(Unsuited):
 
 class NoAdapter(Unsuited):
     code = "model_not_found"
+
+
+class Unsupported(Unsuited):
+    pass
 
 
 class Busy(UpstreamError):

@@ -20,6 +20,7 @@ from backends.errors import (
     TooLong,
     Unreachable,
     Unsuited,
+    Unsupported,
     UpstreamError,
 )
 from backends.features import PLAIN, Features
@@ -294,7 +295,7 @@ class RetryState:
 
 def _is_doubtful(error: UpstreamError) -> bool:
     """Backends may differ on what content they allow, with neither at fault."""
-    return isinstance(error, Rejected) and not isinstance(error, Filtered)
+    return isinstance(error, Rejected | Unsupported) and not isinstance(error, Filtered)
 
 
 def _is_transient(error: UpstreamError) -> bool:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from math import inf
 from time import monotonic
 
-from backends.errors import Broken, Unreachable, UpstreamError, WrongModel
+from backends.errors import Broken, Rejected, Unreachable, UpstreamError, WrongModel
 from backends.features import Features
 from backends.models import UpstreamModel
 from backends.tasks import keep_running
@@ -147,7 +147,8 @@ class Endpoint:
             self._list_now.set()
 
     def note_wrong_rejection(self, error: UpstreamError, by: str, features: Features) -> None:
-        self.warn("%s to a request that backend %s then served.", _with_code(error), by)
+        if isinstance(error, Rejected):
+            self.warn("%s to a request that backend %s then served.", _with_code(error), by)
         self.note_failure(error, features)
 
     def warn(self, text: str, *values: object) -> None:

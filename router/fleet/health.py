@@ -19,7 +19,15 @@ So does an engine that is asleep.
 
 from math import inf
 
-from backends.errors import Blocked, Busy, Rejected, TimedOut, Unreachable, UpstreamError
+from backends.errors import (
+    Blocked,
+    Busy,
+    Rejected,
+    TimedOut,
+    Unreachable,
+    Unsupported,
+    UpstreamError,
+)
 from backends.features import PLAIN, Features
 from router.policy.model.lru import LruDict
 from router.policy.types import Flight
@@ -167,9 +175,8 @@ class Health:
         if isinstance(error, Busy):
             self._cool_down(error, sent_at, now)
             return
-        is_rejection = isinstance(error, Rejected)
-        weight = _WRONG_REJECTION_WEIGHT if is_rejection else 1
-        self.rejects_wrongly |= is_rejection
+        weight = _WRONG_REJECTION_WEIGHT if isinstance(error, Rejected | Unsupported) else 1
+        self.rejects_wrongly |= isinstance(error, Rejected)
         is_for_all = isinstance(error, Unreachable | Blocked | TimedOut) or error.status in _FOR_ALL
         if not is_for_all:
             failures, _ = self._feature_failures.get(features, (0, now))

@@ -21,6 +21,7 @@ from tests.support.scripted import Scripted
 GROQ = {"a": {"kind": "groq"}}
 BATCH = {"class": "batch"}
 UNHEARD_OF = fails(400, "Sprocket count out of range.", code="sprockets")
+UNSUPPORTED = fails(400, "This is not supported.")
 UNDEPLOYED = "Endpoint projects/123456789012/locations/us-east5/endpoints/42 has no deployed model."
 
 
@@ -153,11 +154,23 @@ async def test_a_bad_request_does_not_queue_for_its_second_opinion():
         assert_refused(await rig.ask(), 400, "backend_rejected")
 
 
-async def test_a_backend_that_rejects_all_that_another_serves_leaves_rotation():
-    async with rig_of(UNHEARD_OF, healthy) as rig:
+@pytest.mark.parametrize("rejection", [UNHEARD_OF, UNSUPPORTED])
+async def test_a_backend_that_rejects_all_that_another_serves_leaves_rotation(rejection):
+    async with rig_of(rejection, healthy) as rig:
         for _ in range(10):
             assert_whole(await rig.ask(), "b")
         assert rig.state("a") in ("open", "half_open")
+
+
+async def test_a_feature_that_one_backend_or_all_lack_benches_nobody():
+    a = fails_if(lambda body: "seed" in body or "stop" in body, UNSUPPORTED)
+    async with rig_of(a, fails_if(lambda body: "stop" in body, UNSUPPORTED)) as rig:
+        assert_whole(await rig.ask(), "a")
+        for _ in range(12):
+            assert_whole(await rig.ask(seed=1), "b")
+            assert_refused(await rig.ask(stop="."), 400, "no_backend_can_serve")
+        assert sum("seed" in call.body for call in rig.a.calls) == 10
+        assert rig.state("a") == rig.state("b") == "up"
 
 
 async def test_two_backends_that_reject_everything_do_not_hide_a_third():
