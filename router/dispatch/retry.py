@@ -42,6 +42,8 @@ _BREAKER_WAIT_S = 2.0
 # With another model to fall back to, or a rejection to pass on, it waits this long in all, and for
 # no breaker.
 _SHORT_WAIT_S = 1.0
+# The longest waits for a second opinion on a rejection that is probably right.
+_CHECK_FIRST_TOKEN_S, _CHECK_WHOLE_ANSWER_S = 10.0, 60.0
 # The retries that a quiet gateway can always make, how fast they come back, and the most that a
 # busy gateway can save up besides.
 _RESERVE_RETRIES, _RESERVE_REFILL_PER_S, _MAX_SAVED_RETRIES = 10, 1.0, 90.0
@@ -115,6 +117,13 @@ class RetryState:
     def max_queue_s(self) -> float:
         """A request that is probably bad does not queue for long to have that confirmed."""
         return _SHORT_WAIT_S if self.rejection and not self.rejection.is_doubted else inf
+
+    @property
+    def max_attempt_s(self) -> float | None:
+        """Nor does it wait out the timeouts of an endpoint that is silent."""
+        if not (self.rejection and self.rejection.is_likely_right):
+            return None
+        return _CHECK_FIRST_TOKEN_S if self._request.streamed else _CHECK_WHOLE_ANSWER_S
 
     def started(self) -> None:
         self.has_started = True
@@ -227,8 +236,8 @@ class RetryState:
     def _note_rejection(self, flight: Flight, failure: FailedAttempt, now: float) -> None:
         request, error = self._request, failure.error
         failure.health.rejected(now)
-        # A backend's replicas are set up alike, so they are asked only if this one may be broken.
-        if not failure.health.may_reject_all:
+        # A backend's replicas are set up alike, so another backend's opinion is worth more.
+        if self._has_other_backend(failure.endpoint) and not failure.health.may_reject_all:
             self._excluded_backends[failure.endpoint.backend] = error.summary
         request.budget = replace(request.budget, may_hold=False)
         rejections = sum(isinstance(it.error, Rejected) for it in self.failures)
@@ -240,6 +249,12 @@ class RetryState:
         is_final = isinstance(error, Filtered) or rejections > 1 or self.is_continuing
         # If only a hedge was rejected, the first attempt may still answer.
         self.rejection.is_final = is_final and not (flight.hedge and len(request.flights) > 1)
+
+    def _has_other_backend(self, tried: EndpointSpec) -> bool:
+        request = self._request
+        only, ignore = request.constraints.only, request.constraints.ignore
+        others = set(request.backends).difference([tried.backend], request.ruled_out, ignore)
+        return bool(others if only is None else others & only)
 
     def _shorten_waits(self) -> None:
         self._wait_left_s, self._breaker_wait_left_s = min(self._wait_left_s, _SHORT_WAIT_S), 0.0

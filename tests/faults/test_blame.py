@@ -122,24 +122,35 @@ async def test_a_request_that_is_bad_everywhere_costs_two_calls_and_benches_nobo
         assert {rig.state(name) for name in "abc"} == {"up"}
 
 
-async def test_a_backends_own_replicas_give_no_second_opinion():
+@pytest.mark.parametrize(("routing", "calls"), [({}, (1, 1)), ({"only": ["a"]}, (2, 0))])
+async def test_a_replica_gives_the_second_opinion_if_no_other_backend_can(routing, calls):
     async with Scripted(UNHEARD_OF) as pool:
         urls = [f"http://127.0.0.1:{pool.port}/{n}/v1" for n in range(3)]
-        async with rig_of(silent, backends={"a": {"url": urls}}) as rig:
-            assert_refused(await rig.ask(), 400, "backend_rejected")
-            assert len(pool.calls) == 1
+        async with rig_of(silent, UNHEARD_OF, backends={"a": {"url": urls}}) as rig:
+            assert_refused(await rig.ask(routing=routing), 400, "backend_rejected")
+            assert (len(pool.calls), len(rig.b.calls)) == calls
 
 
-async def test_but_they_do_for_one_that_has_been_rejecting_everything():
+async def test_no_caller_sees_the_400_of_one_broken_replica():
     async with (
         Scripted() as sound,
         Scripted(UNHEARD_OF) as broken,
         rig_of(silent, backends={"a": {"url": [broken.url, sound.url]}}) as rig,
     ):
-        assert [(await rig.ask()).status for _ in range(40)].count(400) <= 4
+        while len(broken.calls) < 3:
+            assert (await rig.ask()).status == 200
 
 
-async def test_so_does_a_fallback(caplog):
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_bad_request_does_not_wait_out_a_silent_second_backend(monkeypatch, stream):
+    limit = "_CHECK_FIRST_TOKEN_S" if stream else "_CHECK_WHOLE_ANSWER_S"
+    monkeypatch.setattr(f"router.dispatch.retry.{limit}", 0.05)
+    async with rig_of(UNHEARD_OF, silent, healthy) as rig:
+        assert_refused(await rig.ask(stream=stream), 400, "backend_rejected")
+        assert (rig.c.calls, rig.state("b")) == ([], "up")
+
+
+async def test_a_fallback_is_asked_once_a_backend_has_been_rejecting_everything(caplog):
     models = {"chat": {"backends": ["a"], "fallbacks": ["other"]}, "other": {"backends": ["b"]}}
     async with rig_of(UNHEARD_OF, healthy, models=models) as rig:
         assert [(await rig.ask()).status for _ in range(14)] == [400] * 4 + [200] * 10
