@@ -39,7 +39,9 @@ class CallerErrors:
         """The policy sent the request nowhere."""
         unservable = decision.action == "unservable"
         if unservable or decision.action == "unavailable":
-            lacks_features = retries.failures and unservable and not retries.rejection
+            # An adapter can be unloaded during its request, and is then no model to wait for.
+            is_lasting = unservable or self._request.model not in self._services.fleet.models()
+            lacks_features = retries.failures and is_lasting and not retries.rejection
             if retries.relevant_failure or lacks_features:
                 return self.failure(retries)
             for candidate in decision.candidates:

@@ -125,3 +125,16 @@ async def test_an_adapter_and_a_salt_share_no_predicted_cache_with_the_base_mode
             [candidate] = (await served.route(messages=messages, **fields)).json()["candidates"]
             cached.append(candidate["predicted_cached_tokens"] > 0)
     assert cached == [True, False, False]
+
+
+async def test_an_adapter_that_is_delisted_during_its_request_is_not_found():
+    async with two_gpus() as (served, _, b):
+        answer = b.script
+
+        async def unloads_first(call):
+            b.serve("base")
+            await served.gateway.fleet.list_models_again()
+            await answer(call)
+
+        b.script = unloads_first
+        assert (await served.chat(model="sql")).json()["error"]["code"] == "model_not_found"
