@@ -89,7 +89,7 @@ class CompletionRoute:
         self._require_room(key_name, key)
         body = await upload.read(headers, reply.wire)
         upload_s = monotonic() - arrived_at
-        fields, payload = reply.parse(body, key_name, limits)
+        fields, payload = await upload.parse(lambda: reply.parse(body, key_name, limits))
         reply.wants_stream = payload.stream
         is_named = fields.model or payload.operation == "chat"
         asked_name = fields.model if is_named else only_model(gateway, key)
@@ -195,7 +195,7 @@ class PreviewRoute(CompletionRoute):
             "action": decision.action,
             "backend": decision.chosen.backend if decision.chosen else None,
             "reason": decision.reason,
-            "changes": exchange.changes_for(decision),
+            "changes": await exchange.changes_for(decision),
             "moved_from": describe_move(decision.moved_from),
             "budget": describe_budget(decision.request.budget),
             "candidates": [describe_candidate(candidate) for candidate in decision.candidates],

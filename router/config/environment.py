@@ -8,7 +8,8 @@ from typing import Any
 from backends import groq
 from backends.errors import UpstreamError
 from backends.kinds import KINDS
-from backends.upstream import Target, UpstreamModel
+from backends.models import UpstreamModel
+from backends.upstream import Target
 from router.config.load import ConfigError, validate
 from router.config.schema import BackendConfig, Config
 
