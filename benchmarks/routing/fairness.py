@@ -81,11 +81,15 @@ class Flood:
     until_s: float = 210.0
 
     def web(self, seed):
-        return team_traffic("web", self.web_load, self.web_budgets, seed, self.until_s, gpu=self.gpu)
+        return team_traffic(
+            "web", self.web_load, self.web_budgets, seed, self.until_s, gpu=self.gpu
+        )
 
     def both(self, seed):
         period = (self.until_s, self.from_s)
-        flood = team_traffic("flood", FLOOD_FACTOR, self.budgets, seed, *period, self.sizes, self.gpu)
+        flood = team_traffic(
+            "flood", FLOOD_FACTOR, self.budgets, seed, *period, self.sizes, self.gpu
+        )
         return together(self.web(seed), flood)
 
     def scored(self, run):

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from router.policy.fairness import needs_of
 from router.policy.model.shares import Shares, Team
-from router.policy.score import Option
+from router.policy.score import Option, Ranking
 from router.policy.types import Decision, Request, Settings, TeamShare
 
 
@@ -32,13 +32,13 @@ class Demand:
         return sum(team.served_per_weight_s for team, _ in self._waiting.get(request, ()))
 
     def note_decision(
-        self, decision: Decision, options: list[Option], chosen: Option | None, now: float
+        self, decision: Decision, ranking: Ranking, chosen: Option | None, now: float
     ) -> None:
-        request = decision.request
+        request, options = decision.request, ranking.options
         if not (request.team and request.runs_model and options):
             return
         if request not in self._waiting:
-            self._waiting[request] = self._ask(request, options, now)
+            self._waiting[request] = self._ask(request, ranking, now)
         was_served = chosen and chosen.endpoint.spec.is_owned and chosen.price <= _least(options)
         for team, _ in self._waiting[request]:
             team.seen_at = now
@@ -66,18 +66,20 @@ class Demand:
             ]
         return found
 
-    def _ask(
-        self, request: Request, options: list[Option], now: float
-    ) -> list[tuple[Team, float]]:
+    def _ask(self, request: Request, ranking: Ranking, now: float) -> list[tuple[Team, float]]:
         """Spread the request over the cheapest owned backends, by their numbers of endpoints."""
+        options = ranking.options
         price = _least(options)
+        can_spill = bool(ranking.unscored) or any(
+            it.price > price and it.fits and not it.blocked for it in options
+        )
         owned = [it for it in options if it.price <= price and it.endpoint.spec.is_owned]
         by_cache = sorted(owned, key=lambda option: option.forecast.cache.cached_tokens)
         warmest = {option.endpoint.spec.backend: option for option in by_cache}
         asked = []
         for backend, endpoints in Counter(it.endpoint.spec.backend for it in owned).items():
             endpoint, forecast = warmest[backend].endpoint, warmest[backend].forecast
-            needs = needs_of(request, endpoint, forecast)
+            needs = needs_of(request, endpoint, forecast, can_spill)
             # It would spill from an idle engine too, so no other team is in its way.
             if not needs and options[0].price > price:
                 continue

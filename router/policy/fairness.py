@@ -38,30 +38,38 @@ def why_over_share(
         if is_free:
             return None
     spare = _spare_requests(shares.within_share)
-    if _leaves_room(endpoint, forecast, spare, now) and _leaves_time(endpoint, forecast, needs, now):
+    if _leaves_room(endpoint, forecast, spare, now) and _leaves_time(
+        endpoint, forecast, needs, now
+    ):
         return None
     return "over_share", "its team is over its share, and the room is kept for other teams"
 
 
-def needs_of(request: Request, endpoint: EndpointModel, forecast: Forecast) -> Needs | None:
+def needs_of(
+    request: Request, endpoint: EndpointModel, forecast: Forecast, can_spill: bool
+) -> Needs | None:
     """What the request needs of the endpoint. `None` if even an idle one would be too slow."""
     budget = request.budget
     idle_ttft_s, idle_tpot_s = idle_times(request, endpoint.speed, forecast)
     ttft_s, tpot_s = budget.ttft_s or inf, budget.tpot_s or inf
     if request.tpot_from is not None:
         ttft_s, tpot_s = budget.ttft_s or STANDARD_TTFT_S, budget.tpot_s or STANDARD_TPOT_S
+    if tpot_s <= idle_tpot_s:
+        return None
+    tpot_s *= tuning.HEADROOM_TPOT_SHARE
     if budget.latency_s:
         # Part of the slack is for the wait, and the rest lets a long answer take slower steps.
         slack_s = budget.latency_s - idle_ttft_s - request.output_tokens * idle_tpot_s
         wait_s = tuning.LATENCY_WAIT_SHARE * slack_s
         ttft_s = min(ttft_s, idle_ttft_s + wait_s)
-        tpot_s = min(tpot_s, idle_tpot_s + (slack_s - wait_s) / request.longest_tokens)
-    if ttft_s <= idle_ttft_s or tpot_s <= idle_tpot_s:
+        long_tokens = min(tuning.LONG_FACTOR * request.output_tokens, request.longest_tokens)
+        tpot_s = min(tpot_s, (budget.latency_s - idle_ttft_s - wait_s) / long_tokens)
+    if ttft_s <= idle_ttft_s:
         return None
     wait_s = ttft_s - idle_ttft_s
     # A first token takes steps too.
     tpot_s = min(tpot_s, idle_tpot_s + wait_s / tuning.HEADROOM_TTFT_STEPS)
-    return Needs(wait_s, tpot_s, request.input_tokens + request.output_tokens)
+    return Needs(wait_s, tpot_s, request.input_tokens + request.output_tokens, can_spill)
 
 
 def _is_anothers_turn(team: Team, next_in_turn: list[Team], now: float) -> bool:
@@ -93,10 +101,13 @@ def _leaves_room(endpoint: EndpointModel, forecast: Forecast, spare: int, now: f
 
 def _leaves_time(endpoint: EndpointModel, forecast: Forecast, needs: Needs, now: float) -> bool:
     """Whether the other teams' next request, and those that they have running, stay in time."""
-    wait_s = endpoint.batch.backlog_s(now) + forecast.prefill_s + endpoint.unexplained_wait_s(now)
-    if wait_s > tuning.HEADROOM_WAIT_SHARE * needs.wait_s:
+    wait_s = endpoint.batch.backlog_s(now) + endpoint.unexplained_wait_s(now)
+    if needs.can_spill and not endpoint.shares.is_flooded:
+        # No budget is at stake, and an engine run this slack would cost far more than it saves them.
+        return wait_s <= needs.wait_s
+    if wait_s + forecast.prefill_s > tuning.HEADROOM_WAIT_SHARE * needs.wait_s:
         return False
-    if forecast.tpot_s > tuning.HEADROOM_TPOT_SHARE * needs.tpot_s:
+    if forecast.tpot_s > needs.tpot_s:
         return False
     delay_s, allowed = forecast.prefill_s + tuning.HEADROOM_DELAY_S, tuning.HEADROOM_SCORE
     interference = endpoint.interference

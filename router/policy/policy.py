@@ -161,7 +161,7 @@ class Policy:
         request.avoidable_miss |= ranking.has_choice and any(
             it.fits and not it.blocked for it in ranking.options
         )
-        self._demand.note_decision(decision, ranking.options, chosen, now)
+        self._demand.note_decision(decision, ranking, chosen, now)
         if chosen:
             decision.flight = self._open_flight(request, chosen, now, decision.reason == "probe")
             self._note_admission(decision.flight, chosen, ranking, now)

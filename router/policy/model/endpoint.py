@@ -188,9 +188,13 @@ class EndpointModel:
         batch, forecast = self.batch, flight.forecast
         has_gauges = now < self._gauges_at + tuning.GAUGE_TRUST_S
         waited_for_exit = late and batch.last_exit_at > flight.sent_at
+        running = batch.decoding + batch.others
+        if batch.peers.sequences and has_gauges:
+            # The other replicas' counts include requests that are queued, or have just ended.
+            running = min(running, self._gauges.running)
         queued = False
         for capacity, wanted, level in (
-            (self.slots, forecast.sequences, batch.decoding + batch.others),
+            (self.slots, forecast.sequences, running),
             (self.kv, forecast.tokens, batch.context_tokens + batch.others_tokens),
         ):
             if waited_for_exit and wanted > capacity.peak > level / tuning.AT_PEAK_FACTOR:

@@ -16,20 +16,26 @@ import msgspec
 from router.policy import tuning
 from router.policy.types import HealthView
 
+# JSON has no infinity.
+_NO_LIMIT_S = 1e9
+
 
 class Needs(NamedTuple):
     """What an engine must have to spare for a team's next request to meet its budget."""
 
     # The longest wait behind other prefills, and the slowest TPOT.
-    wait_s: float = inf
-    tpot_s: float = inf
+    wait_s: float = _NO_LIMIT_S
+    tpot_s: float = _NO_LIMIT_S
     kv_tokens: float = 0.0
+    # Whether a dearer backend could take the request instead.
+    can_spill: bool = True
 
     def merged(self, other: "Needs") -> "Needs":
         return Needs(
             min(self.wait_s, other.wait_s),
             min(self.tpot_s, other.tpot_s),
             max(self.kv_tokens, other.kv_tokens),
+            self.can_spill and other.can_spill,
         )
 
 
@@ -39,11 +45,7 @@ class TeamReport(msgspec.Struct, array_like=True):
     demand_s: float = 0.0
     served_s: float = 0.0
     wants_more: bool = False
-    # JSON has no infinity, so each of `Needs` is at most _NO_LIMIT.
-    needs: tuple[float, float, float] = (inf, inf, 0.0)
-
-
-_NO_LIMIT = 1e9
+    needs: Needs = Needs()
 
 
 @dataclass(slots=True, eq=False)
@@ -101,10 +103,12 @@ class Shares:
         # What the other teams need, or `None` if there are none, and their part of the capacity.
         self.needs: Needs | None = None
         self.within_share = 0.0
+        self.is_flooded = False
         # For each unit of weight: what a team can count on, and the demand that is over its share.
         self.assured_s = 0.0
         self._fair_s = inf
-        self._update_at = self._rotate_at = -inf
+        self._lagging_load = 0.0
+        self._update_at = self._rotate_at = self._lagging_at = -inf
         # The teams in the other replicas' reports.
         self._reported: set[str] = set()
 
@@ -149,7 +153,9 @@ class Shares:
         engines = sum(health.limit(now) != 0 for health in self.healths.values())
         capacity_s = tuning.SHARE_WINDOW_S * max(engines, 1)
         self.assured_s = tuning.ASSURED_SHARE * capacity_s / total_weight
-        mean_s = sum(team.demand_s for team in teams) / total_weight
+        demand_s = sum(team.demand_s for team in teams)
+        self._watch_for_flood(demand_s / capacity_s, now)
+        mean_s = demand_s / total_weight
         self._fair_s = min(mean_s, _max_min_s(teams, capacity_s)) if len(teams) > 1 else inf
 
         self._mark_over(now)
@@ -164,12 +170,11 @@ class Shares:
         reports = {}
         for team in nlargest(tuning.MAX_SHARED_TEAMS, own, key=attrgetter("demand_s")):
             team.fade(now)
-            wait_s, tpot_s, kv_tokens = team.needs.merged(team.earlier_needs)
             reports[team.name] = TeamReport(
                 max(team.waiting_s + team.asked_s, 0.0),
                 team.served_s,
                 team.was_denied(now),
-                (min(wait_s, _NO_LIMIT), min(tpot_s, _NO_LIMIT), kv_tokens),
+                team.needs.merged(team.earlier_needs),
             )
         return reports
 
@@ -182,7 +187,7 @@ class Shares:
                 total.demand_s += report.demand_s
                 total.served_s += report.served_s
                 total.wants_more |= report.wants_more
-                total.needs = Needs(*total.needs).merged(Needs(*report.needs))
+                total.needs = total.needs.merged(report.needs)
         for name in self._reported - sums.keys():
             self.teams[name].peers = TeamReport()
         self._reported = set(sums)
@@ -191,9 +196,16 @@ class Shares:
                 self.teams[name] = Team(name, self.weights.get(name, 1.0), now)
             self.teams[name].peers = total
 
+    def _watch_for_flood(self, load: float, now: float) -> None:
+        """The load is an average, so a flood shows sooner in how fast it is rising."""
+        kept = exp((self._lagging_at - now) / tuning.FLOOD_ONSET_S)
+        self._lagging_load, self._lagging_at = load + kept * (self._lagging_load - load), now
+        rise = (load - self._lagging_load) * tuning.SHARE_WINDOW_S / tuning.FLOOD_ONSET_S
+        self.is_flooded = load > tuning.FLOOD_FACTOR or rise > tuning.FLOOD_FACTOR
+
     def _exceeds_share(self, team: Team) -> bool:
         # A burst is allowed for only on the way up, so that a team does not flap at the limit.
-        burst_s = 0.0 if team.is_over else tuning.SHARE_BURST_S
+        burst_s = tuning.SHARE_BURST_S * (tuning.SHARE_BURST_KEPT if team.is_over else 1)
         return team.demand_s > team.weight * self._fair_s + burst_s
 
     def _mark_over(self, now: float) -> None:
@@ -236,5 +248,5 @@ def _max_min_s(teams: Iterable[Team], capacity_s: float) -> float:
 
 def _all_needs(teams: Iterable[Team]) -> Needs:
     needs = [it for team in teams for it in (team.needs, team.earlier_needs, team.peers.needs)]
-    waits_s, tpots_s, kv_tokens = zip(*needs, strict=True)
-    return Needs(min(waits_s), min(tpots_s), max(kv_tokens))
+    waits_s, tpots_s, kv_tokens, can_spill = zip(*needs, strict=True)
+    return Needs(min(waits_s), min(tpots_s), max(kv_tokens), all(can_spill))
