@@ -6,7 +6,7 @@ that is over its share is kept off an endpoint, and so spills or waits, for eith
     turn      another team that is over its share has had less for its weight, and wants more.
     headroom  its request would leave too little for the next one of a team within its share.
 
-Neither holds while it gets less than its assured part, so a tight budget cannot shut others out.
+While it gets less than its assured part, it leaves only a slot. So no budget can shut it out.
 """
 
 from math import ceil, inf, log
@@ -15,34 +15,29 @@ from router.policy import tuning
 from router.policy.budget import STANDARD_TPOT_S, STANDARD_TTFT_S
 from router.policy.model.endpoint import EndpointModel
 from router.policy.model.forecast import idle_times
-from router.policy.model.shares import Needs, Team
+from router.policy.model.shares import Needs
 from router.policy.types import Forecast, Request
 
 
 def why_over_share(
     request: Request, endpoint: EndpointModel, forecast: Forecast, now: float
-) -> tuple[str, str] | None:
-    shares = endpoint.shares
+) -> str | None:
+    shares, needs = endpoint.shares, endpoint.shares.needs
     if request.team not in shares.over or not request.runs_model:
         return None
-    team = shares.teams[request.team]
-    team.fade(now)
-    is_owed = team.served_per_weight_s < shares.assured_s
-    if not is_owed and _is_anothers_turn(team, shares.next_in_turn, now):
-        return "over_share", "its team is over its share, and it is another team's turn"
-    if not (needs := shares.needs):
+    served_s = shares.teams[request.team].served_per_weight_s(now)
+    is_owed = served_s < shares.assured_s
+    if not is_owed and any(it.served_per_weight_s(now) < served_s for it in shares.next_in_turn):
+        return "its team is over its share, and it is another team's turn"
+    if not needs:
         return None
-    if is_owed:
-        # One prefill at a time, so that the others never wait behind more.
-        is_free = not endpoint.batch.backlog_s(now) and _leaves_room(endpoint, forecast, 1, now)
-        if is_free:
-            return None
-    spare = _spare_requests(shares.within_share)
-    if _leaves_room(endpoint, forecast, spare, now) and _leaves_time(
-        endpoint, forecast, needs, now
-    ):
+    # What it is owed comes one prefill at a time, so that the others never wait behind more.
+    is_due = is_owed and not endpoint.batch.backlog_s(now)
+    spare = 1 if is_due else _spare_requests(shares.within_load)
+    has_room = _leaves_room(endpoint, forecast, spare, needs, now)
+    if has_room and (is_due or _leaves_time(endpoint, forecast, needs, now)):
         return None
-    return "over_share", "its team is over its share, and the room is kept for other teams"
+    return "its team is over its share, and the room is kept for other teams"
 
 
 def needs_of(
@@ -54,48 +49,40 @@ def needs_of(
     ttft_s, tpot_s = budget.ttft_s or inf, budget.tpot_s or inf
     if request.tpot_from is not None:
         ttft_s, tpot_s = budget.ttft_s or STANDARD_TTFT_S, budget.tpot_s or STANDARD_TPOT_S
-    if tpot_s <= idle_tpot_s:
+    latency_s = (budget.latency_s or inf) - idle_ttft_s
+    latency_slack_s = latency_s - request.output_tokens * idle_tpot_s
+    wait_s = min(ttft_s - idle_ttft_s, tuning.HEADROOM_LATENCY_WAIT_SHARE * latency_slack_s)
+    if wait_s <= 0 or tpot_s <= idle_tpot_s:
         return None
     tpot_s *= tuning.HEADROOM_TPOT_SHARE
-    if budget.latency_s:
-        # Part of the slack is for the wait, and the rest lets a long answer take slower steps.
-        slack_s = budget.latency_s - idle_ttft_s - request.output_tokens * idle_tpot_s
-        wait_s = tuning.LATENCY_WAIT_SHARE * slack_s
-        ttft_s = min(ttft_s, idle_ttft_s + wait_s)
-        long_tokens = min(tuning.LONG_FACTOR * request.output_tokens, request.longest_tokens)
-        tpot_s = min(tpot_s, (budget.latency_s - idle_ttft_s - wait_s) / long_tokens)
-    if ttft_s <= idle_ttft_s:
-        return None
-    wait_s = ttft_s - idle_ttft_s
-    # A first token takes steps too.
-    tpot_s = min(tpot_s, idle_tpot_s + wait_s / tuning.HEADROOM_TTFT_STEPS)
+    if ttft_s < inf:
+        tpot_s = min(tpot_s, idle_tpot_s + wait_s / tuning.HEADROOM_TTFT_STEPS)
+    if latency_s < inf:
+        tokens = min(tuning.HEADROOM_ANSWER_FACTOR * request.output_tokens, request.longest_tokens)
+        tpot_s = min(tpot_s, (latency_s - wait_s) / tokens)
     return Needs(wait_s, tpot_s, request.input_tokens + request.output_tokens, can_spill)
 
 
-def _is_anothers_turn(team: Team, next_in_turn: list[Team], now: float) -> bool:
-    for other in next_in_turn:
-        other.fade(now)
-        if team.served_per_weight_s > tuning.TURN_FACTOR * other.served_per_weight_s:
-            return True
-    return False
-
-
-def _spare_requests(within_share: float) -> int:
+def _spare_requests(within_load: float) -> int:
     """How many requests of the other teams to keep room for.
 
     They take about their part of the slots that come free. So the chance that they have taken all
     of N spare ones is that part to the power of N.
     """
-    return ceil(log(tuning.HEADROOM_RISK) / log(min(max(within_share, 1e-3), 0.5)))
+    return ceil(log(tuning.HEADROOM_RISK) / log(min(max(within_load, 1e-3), 0.5)))
 
 
-def _leaves_room(endpoint: EndpointModel, forecast: Forecast, spare: int, now: float) -> bool:
+def _leaves_room(
+    endpoint: EndpointModel, forecast: Forecast, spare: int, needs: Needs, now: float
+) -> bool:
     """Whether slots and KV memory are left for `spare` requests of the other teams."""
-    if not (endpoint.batch.sequences and (needs := endpoint.shares.needs)):
+    batch = endpoint.batch
+    if not batch.sequences:
         return True
-    growth = tuning.HEADROOM_GROWTH_FACTOR * endpoint.batch.written_share
-    kv_tokens = forecast.tokens + max(endpoint.kv_gauge_tokens(now) - endpoint.batch.tokens, 0)
-    has_kv = endpoint.kv.has_room(kv_tokens * (1 + growth), spare * needs.kv_tokens, now)
+    kv_tokens = forecast.tokens + max(endpoint.kv_gauge_tokens(now) - batch.tokens, 0)
+    # The running answers may grow again by as much as they have so far.
+    kv_tokens *= 1 + batch.written_share
+    has_kv = endpoint.kv.has_room(kv_tokens, spare * needs.kv_tokens, now)
     return has_kv and endpoint.slots.has_room(forecast.sequences, spare, now)
 
 
@@ -103,7 +90,7 @@ def _leaves_time(endpoint: EndpointModel, forecast: Forecast, needs: Needs, now:
     """Whether the other teams' next request, and those that they have running, stay in time."""
     wait_s = endpoint.batch.backlog_s(now) + endpoint.unexplained_wait_s(now)
     if needs.can_spill and not endpoint.shares.is_flooded:
-        # No budget is at stake, and an engine run this slack would cost far more than it saves them.
+        # No budget is at stake, and more headroom would cost far more spill than it saves them.
         return wait_s <= needs.wait_s
     if wait_s + forecast.prefill_s > tuning.HEADROOM_WAIT_SHARE * needs.wait_s:
         return False
@@ -111,4 +98,5 @@ def _leaves_time(endpoint: EndpointModel, forecast: Forecast, needs: Needs, now:
         return False
     delay_s, allowed = forecast.prefill_s + tuning.HEADROOM_DELAY_S, tuning.HEADROOM_SCORE
     interference = endpoint.interference
-    return interference.penalty(delay_s, forecast.added_step_s, now, allowed, False) < allowed
+    penalty = interference.penalty(delay_s, forecast.added_step_s, now, allowed, with_all=False)
+    return penalty < allowed

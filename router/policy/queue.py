@@ -14,7 +14,7 @@ Each model has `max_queue` places. When they are all taken, the team with the mo
 weight loses its newest.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
@@ -178,7 +178,7 @@ class Queue:
             if lane.needs_room:
                 lane.due_at = self.due_at = min(now, self.due_at)
 
-    def pop_due(self, now: float, turn_of: Callable[[Request], float]) -> Iterator[Request]:
+    def pop_due(self, now: float, turn_of: Callable[[Request, float], float]) -> Iterator[Request]:
         """Take requests out in turn. A lane stops once one of its requests has been put back.
 
         `turn_of` orders the teams: the lowest goes first.
@@ -186,8 +186,15 @@ class Queue:
         while self._displaced:
             yield self._displaced.popitem()[0]
         lanes = [lane for lane in self._lanes.values() if lane.due_at <= now]
-        lanes.sort(key=lambda lane: (turn_of(lane.entries[0][2]), self._precedence(lane)))
+        lanes.sort(key=lambda lane: (turn_of(lane.entries[0][2], now), self._precedence(lane)))
+        over_share_lanes: Counter[str] = Counter()
         for lane in lanes:
+            until, _, head = lane.entries[0]
+            over_share_lanes[head.model] += head.over_share
+            must_leave = head.arrived_at < until < now + tuning.MAX_RECHECK_S
+            if over_share_lanes[head.model] > tuning.MAX_OVER_SHARE_LANES and not must_leave:
+                lane.due_at = now + tuning.MAX_RECHECK_S
+                continue
             lane.due_at = inf
             while lane.size and lane.due_at == inf:
                 entry = heappop(lane.entries)

@@ -24,6 +24,7 @@ from router.policy.types import (
     HealthView,
     Request,
     Settings,
+    TeamShare,
 )
 
 P = ParamSpec("P")
@@ -99,6 +100,9 @@ class SafePolicy(Policy):
 
     def observe_load(self, name: str, load: EngineLoad, now: float) -> None:
         self._guard(super().observe_load, name, load, now)
+
+    def team_shares(self, now: float) -> list[TeamShare]:
+        return self._guard(super().team_shares, now) or []
 
     def export_shared(self, now: float) -> dict[str, Any]:
         return self._guard(super().export_shared, now) or {}

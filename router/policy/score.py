@@ -164,9 +164,11 @@ def _score(
     candidate = _candidate(request, endpoint, "", forecast.ttft_s, forecast.tpot_s, cost_usd, now)
     option = Option(endpoint, forecast, candidate, cost_usd, cost_usd / unit_usd)
     candidate.cached_tokens = cache.cached_tokens
-    blocked = why_blocked(request, endpoint, now)
-    if blocked := blocked or why_over_share(request, endpoint, forecast, now):
+    if blocked := why_blocked(request, endpoint, now):
         candidate.verdict, candidate.detail = blocked
+        return option
+    if why := why_over_share(request, endpoint, forecast, now):
+        candidate.verdict, candidate.detail = "over_share", why
         return option
 
     misses = forecast.miss_risk

@@ -89,23 +89,42 @@ REROUTE_AFTER_BUG_S = 0.1
 
 # Fairness
 
+# Engine time fades over this long. It spans many requests, and a team's burst is soon forgotten.
 SHARE_WINDOW_S = 10.0
+# A team is over its share once it has asked for this much engine time beyond it, and until that
+# has halved. Chance arrivals stay below it, and so much prefill at once fits an `interactive` TTFT.
 SHARE_BURST_S = 1.0
-SHARE_BURST_KEPT = 0.5
-FLOOD_FACTOR, FLOOD_ONSET_S = 1.5, 2.0
+# The part of its share that a team gets whatever the others' budgets. An engine's TPOT soars as it
+# nears full load, so a whole share for one team would leave the others no tight budget at all.
 ASSURED_SHARE = 0.7
-HEADROOM_GROWTH_FACTOR = 1.0
+# However many light teams there are, they keep an engine no emptier than this.
+ASSURED_LOAD_SHARE = 0.5
+# Demand of this multiple of the capacity is a flood. Its rise is measured over this long.
+FLOOD_FACTOR, FLOOD_ONSET_S = 1.5, 2.0
+# Headroom is kept for a team for at least half this long after its last request.
 TEAM_MEMORY_S = 60.0
+# A team wants more for this long after one of its requests has had to wait or to spill.
 DENIED_FOR_S = 1.0
-TURN_FACTOR = 1.0
-SHARE_UPDATE_S, PROMPTLY_UPDATED_TEAMS = 0.1, 200
-MAX_SHARED_TEAMS = 32
-LATENCY_WAIT_SHARE = 0.15
+# Shares are worked out this often, and as much less often again for each so many teams.
+SHARE_UPDATE_S, SHARE_UPDATE_TEAMS = 0.1, 200
+# A replica reports only its busiest teams on each backend, so that its report stays small.
+MAX_REPORTED_TEAMS = 32
+# A poll tries only so many of a model's lanes that are over their share: those next in turn.
+MAX_OVER_SHARE_LANES = 8
+
+# Headroom for teams within their share
+
+# A flood may use this much of their slack before the first token, and of their TPOT limit.
 HEADROOM_WAIT_SHARE, HEADROOM_TPOT_SHARE = 0.6, 0.75
-LONG_FACTOR = 2.0
+# Steps stay short enough for this many to fit in that slack, as a first token takes a few.
 HEADROOM_TTFT_STEPS = 12
-HEADROOM_RISK = 0.01
+# Of a whole-answer budget, this much of the slack is for the wait. The rest is for slower steps,
+# in an answer this many times as long as expected.
+HEADROOM_LATENCY_WAIT_SHARE, HEADROOM_ANSWER_FACTOR = 0.15, 2.0
+# Their running requests keep this much slack for their own prefills, up to this interference.
 HEADROOM_DELAY_S, HEADROOM_SCORE = 0.3, 0.3
+# The chance that their request finds no slot or KV memory free.
+HEADROOM_RISK = 0.01
 
 # Hedge
 

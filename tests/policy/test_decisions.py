@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import replace
-from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -305,10 +304,10 @@ def test_a_request_is_rejected_if_all_that_fits_is_full():
 
 
 def test_a_held_request_is_not_kept_late_by_one_whose_slack_has_grown():
-    queue, (first, second) = Queue(), (Mock(), Mock())
+    queue, (first, second) = Queue(), (Desk().request(), Desk().request())
     queue.push(first, "lane", until=1.0, needs_room=False, now=0.0)
     queue.push(second, "lane", until=1.05, needs_room=False, now=0.0)
-    for request in queue.pop_due(1.0, lambda _: 0):
+    for request in queue.pop_due(1.0, lambda *_: 0):
         queue.push(request, "lane", until=30.0, needs_room=False, now=1.0)
     assert queue.due_at <= 1.05
 

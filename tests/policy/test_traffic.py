@@ -16,7 +16,7 @@ from router.policy.budget import Budget
 from router.policy.model.miss_penalty import MissPenalties
 from router.policy.policy import Policy
 from router.policy.types import Settings
-from tests.support.policy import changed, simulate, traffic
+from tests.support.policy import Desk, changed, simulate, traffic
 
 
 @pytest.mark.parametrize("streamed", [True, False])
@@ -96,11 +96,11 @@ def test_gateways_that_share_their_load_keep_budgets():
 
 @pytest.mark.parametrize(("miss_every", "rises"), [(30, True), (1000, False)])
 def test_the_miss_penalty_follows_the_share_that_is_met(miss_every, rises):
-    penalties, budget = MissPenalties(), Budget("custom", target=0.99)
-    before = penalties.of(budget)
+    penalties, request = MissPenalties(), Desk().request(Budget("custom", target=0.99))
+    before = penalties.of(request)
     for number in range(1, 2000):
-        penalties.learn(budget, met=bool(number % miss_every))
-    assert (penalties.of(budget) > before) == rises
+        penalties.learn(request, met=bool(number % miss_every))
+    assert (penalties.of(request) > before) == rises
 
 
 def limits(low, high):

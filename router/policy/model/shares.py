@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from router.policy import tuning
-from router.policy.types import HealthView
+from router.policy.types import HealthView, Settings
 
 # JSON has no infinity.
 _NO_LIMIT_S = 1e9
@@ -54,8 +54,10 @@ class Team:
     weight: float
     updated_at: float
     seen_at: float = -inf
-    # Of requests that are waiting in the gateway, which does not fade; and of all the others.
+    # Its requests that are waiting in the gateway, and their engine time, which does not fade.
+    waiting: int = 0
     waiting_s: float = 0.0
+    # The engine time that its other requests asked for, and how much they got.
     asked_s: float = 0.0
     served_s: float = 0.0
     # Counted as served, so that a team that was idle has no claim to catch up.
@@ -81,8 +83,8 @@ class Team:
     def demand_s(self) -> float:
         return self.waiting_s + self.asked_s + self.peers.demand_s
 
-    @property
-    def served_per_weight_s(self) -> float:
+    def served_per_weight_s(self, now: float) -> float:
+        self.fade(now)
         return (self.served_s + self.forgone_s + self.peers.served_s) / self.weight
 
     def was_denied(self, now: float) -> bool:
@@ -93,7 +95,7 @@ class Shares:
     def __init__(self) -> None:
         # Of the backend's endpoints, by name.
         self.healths: dict[str, HealthView] = {}
-        self.weights: Mapping[str, float] = {}
+        self.settings = Settings()
         # Those that have asked within TEAM_MEMORY_S.
         self.teams: dict[str, Team] = {}
         # `update` sets the rest. The names of the teams that are over their share:
@@ -102,7 +104,7 @@ class Shares:
         self.next_in_turn: list[Team] = []
         # What the other teams need, or `None` if there are none, and their part of the capacity.
         self.needs: Needs | None = None
-        self.within_share = 0.0
+        self.within_load = 0.0
         self.is_flooded = False
         # For each unit of weight: what a team can count on, and the demand that is over its share.
         self.assured_s = 0.0
@@ -115,8 +117,8 @@ class Shares:
     def team(self, name: str, now: float) -> Team:
         """The team, which is about to ask for more."""
         if not (team := self.teams.get(name)):
-            team = self.teams[name] = Team(name, self.weights.get(name, 1.0), now)
-            if len(self.teams) <= tuning.PROMPTLY_UPDATED_TEAMS:
+            team = self.teams[name] = Team(name, self.settings.weight(name), now)
+            if len(self.teams) <= tuning.SHARE_UPDATE_TEAMS:
                 self._update_at = now
         team.seen_at = now
         team.fade(now)
@@ -136,39 +138,45 @@ class Shares:
     def update(self, now: float, grown: Team | None = None) -> None:
         """Work out who is over its share: now and then, and at once if `grown` may have become so.
 
-        A share is a weighted max-min share of the capacity. While less than that is asked
-        for, it is the team's weight's part of the demand, so that a flood is seen as it begins.
+        A share is a weighted max-min share of the capacity. It is also no more than the weight's
+        part of all that is being asked for, so that a flood is seen as it begins.
         """
         has_grown = grown and not grown.is_over and self._exceeds_share(grown)
         if now < self._update_at and not has_grown:
             return
         self._forget(now)
         teams = self.teams.values()
-        batches = 1 + len(teams) / tuning.PROMPTLY_UPDATED_TEAMS
-        self._update_at = now + tuning.SHARE_UPDATE_S * batches
+        self._update_at = now + tuning.SHARE_UPDATE_S * (1 + len(teams) / tuning.SHARE_UPDATE_TEAMS)
         for team in teams:
             team.fade(now)
-            team.weight = self.weights.get(team.name, 1.0)
-        total_weight = sum(team.weight for team in teams) or 1.0
+            team.weight = self.settings.weight(team.name)
+        weight = sum(team.weight for team in teams) or 1.0
         engines = sum(health.limit(now) != 0 for health in self.healths.values())
         capacity_s = tuning.SHARE_WINDOW_S * max(engines, 1)
-        self.assured_s = tuning.ASSURED_SHARE * capacity_s / total_weight
         demand_s = sum(team.demand_s for team in teams)
         self._watch_for_flood(demand_s / capacity_s, now)
-        mean_s = demand_s / total_weight
-        self._fair_s = min(mean_s, _max_min_s(teams, capacity_s)) if len(teams) > 1 else inf
+        if len(teams) > 1:
+            self._fair_s = min(demand_s / weight, _max_min_s(teams, capacity_s))
+        else:
+            self._fair_s = inf
 
-        self._mark_over(now)
-        within = [team for team in teams if not team.is_over]
-        self.within_share = sum(team.demand_s for team in within) / capacity_s
-        self.needs = _all_needs(within) if self.over and within else None
+        over = [team for team in teams if self._exceeds_share(team)]
+        self.within_load = (demand_s - sum(team.demand_s for team in over)) / capacity_s
+        over_weight = sum(team.weight for team in over) or 1.0
+        share = max(1 / weight, (tuning.ASSURED_LOAD_SHARE - self.within_load) / over_weight)
+        self.assured_s = tuning.ASSURED_SHARE * share * capacity_s
+        self._mark_over(over, now)
+        wanting = (team for team in over if team.was_denied(now) or team.peers.wants_more)
+        self.next_in_turn = nsmallest(2, wanting, key=lambda team: team.served_per_weight_s(now))
+        within = [team for team in teams if not team.is_over] if over else []
+        self.needs = _all_needs(within) if within else None
 
     def export(self, now: float) -> dict[str, TeamReport]:
         """This replica's part of its busiest teams."""
         self.update(now)
         own = (it for it in self.teams.values() if now < it.seen_at + tuning.TEAM_MEMORY_S)
         reports = {}
-        for team in nlargest(tuning.MAX_SHARED_TEAMS, own, key=attrgetter("demand_s")):
+        for team in nlargest(tuning.MAX_REPORTED_TEAMS, own, key=attrgetter("demand_s")):
             team.fade(now)
             reports[team.name] = TeamReport(
                 max(team.waiting_s + team.asked_s, 0.0),
@@ -193,7 +201,7 @@ class Shares:
         self._reported = set(sums)
         for name, total in sums.items():
             if name not in self.teams:
-                self.teams[name] = Team(name, self.weights.get(name, 1.0), now)
+                self.teams[name] = Team(name, self.settings.weight(name), now)
             self.teams[name].peers = total
 
     def _watch_for_flood(self, load: float, now: float) -> None:
@@ -204,24 +212,22 @@ class Shares:
         self.is_flooded = load > tuning.FLOOD_FACTOR or rise > tuning.FLOOD_FACTOR
 
     def _exceeds_share(self, team: Team) -> bool:
-        # A burst is allowed for only on the way up, so that a team does not flap at the limit.
-        burst_s = tuning.SHARE_BURST_S * (tuning.SHARE_BURST_KEPT if team.is_over else 1)
+        burst_s = tuning.SHARE_BURST_S / 2 if team.is_over else tuning.SHARE_BURST_S
         return team.demand_s > team.weight * self._fair_s + burst_s
 
-    def _mark_over(self, now: float) -> None:
-        over = [team for team in self.teams.values() if self._exceeds_share(team)]
+    def _mark_over(self, over: list[Team], now: float) -> None:
         names = frozenset(team.name for team in over)
-        if names != self.over:
-            least_s = min((it.served_per_weight_s for it in over if it.is_over), default=0.0)
-            start_s = max(least_s, self.assured_s)
-            for team in over:
-                if not team.is_over:
-                    team.forgone_s += max(start_s - team.served_per_weight_s, 0.0) * team.weight
-            for team in self.teams.values():
-                team.is_over = team.name in names
-            self.over = names
-        wanting = (team for team in over if team.was_denied(now) or team.peers.wants_more)
-        self.next_in_turn = nsmallest(2, wanting, key=attrgetter("served_per_weight_s"))
+        if names == self.over:
+            return
+        # A team that has just gone over starts level with the others, so idleness earns no credit.
+        least_s = min((it.served_per_weight_s(now) for it in over if it.is_over), default=0.0)
+        for team in over:
+            behind_s = max(least_s, self.assured_s) - team.served_per_weight_s(now)
+            if behind_s > 0 and not team.is_over:
+                team.forgone_s += behind_s * team.weight
+        for team in self.teams.values():
+            team.is_over = team.name in names
+        self.over = names
 
     def _forget(self, now: float) -> None:
         if now < self._rotate_at:
@@ -229,7 +235,7 @@ class Shares:
         self._rotate_at = now + tuning.TEAM_MEMORY_S / 2
         for team in list(self.teams.values()):
             team.earlier_needs, team.needs = team.needs, Needs()
-            is_idle = now > team.seen_at + tuning.TEAM_MEMORY_S and not team.waiting_s
+            is_idle = now > team.seen_at + tuning.TEAM_MEMORY_S and not team.waiting
             if is_idle and team.name not in self._reported:
                 del self.teams[team.name]
 
