@@ -14,7 +14,7 @@ from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
-from benchmarks.routing import ablation, agents, fleets, scenarios
+from benchmarks.routing import ablation, agents, fairness, fleets, scenarios
 from benchmarks.routing.mishaps import overload, recovery
 from benchmarks.routing.rules import cache_folder
 from benchmarks.routing.scenarios import Score, with_target
@@ -77,6 +77,11 @@ TABLES = {
     "ablation": ablation.over_fleets,
     "ablation-events": partial(ablation.in_their_scenarios, ablation.SCENARIO_OF),
     "targets": targets,
+    "floods": partial(fairness.floods, 1),
+    "floods-replicas": partial(fairness.floods, 3),
+    "backlogs": partial(fairness.backlogs, 1),
+    "backlogs-replicas": partial(fairness.backlogs, 3),
+    "split": fairness.split,
     "fleets": lambda *_: fleets.against_rule(fleets.REPORTING_SEEDS),
     "fleets-tuning": lambda *_: fleets.against_rule(fleets.TUNING_SEEDS),
 }

@@ -5,7 +5,8 @@ from operator import attrgetter
 from random import Random
 from statistics import fmean
 
-from backends.sim.fleet import GPU, GROQ
+from backends.sim.fleet import GPU, GROQ, REFERENCE_FLEET, SimBackend
+from benchmarks.routing.scenarios import CONV, Score, trace
 from router.lab import virtual
 from router.lab.budgets import parse_mix
 from router.lab.workload import poisson_times, with_budgets, with_lengths
@@ -76,7 +77,7 @@ class Flood:
     web_budgets: str = "interactive"
     web_load: float = 0.13
     sizes: tuple[int, int] = CHAT
-    gpu: object = GPU
+    gpu: SimBackend = GPU
     from_s: float = 30.0
     until_s: float = 210.0
 
@@ -124,7 +125,7 @@ class Backlogs:
     budgets: tuple[str, str]
     small_sizes: tuple[int, int] = CHAT
     spills: bool = False
-    gpu: object = GPU
+    gpu: SimBackend = GPU
     from_s: float = 60.0
     until_s: float = 240.0
 
@@ -188,3 +189,23 @@ def backlogs(gateways, _, seeds):
     for name, teams in BACKLOGS.items():
         ratio, work = _means(teams.measure, seeds, gateways)
         yield name, f"{ratio:.2f}", f"{work:.1%}"
+
+
+def split(traces, seeds):
+    """What sharing costs where nobody floods: the same traffic, from more and more teams."""
+    yield "Teams, by their parts of the traffic", "Met, and spend for 1,000 requests"
+    traffic = trace(CONV, 1.5, slice(4000))
+    for name, parts in {
+        "One": [1],
+        "1 : 1": [1, 1],
+        "9 : 1": [9, 1],
+        "Ten alike": [1] * 10,
+    }.items():
+        runs = []
+        for seed in seeds:
+            rng, teams = Random(f"teams {seed}"), [f"team-{n}" for n in range(len(parts))]
+            workload = [
+                replace(it, team=rng.choices(teams, parts)[0]) for it in traffic(traces, seed)
+            ]
+            runs.append(serve(workload, REFERENCE_FLEET, seed))
+        yield name, Score.of(runs)

@@ -49,10 +49,10 @@ def hide_length(body, arrival):
 
 def load(workload, target, until_s=inf):
     run = uvloop.run(run_load(workload, target, until_s=until_s))
-    return Run([_scored(result) for result in run.results])
+    return Run([scored(result) for result in run.results])
 
 
-def _scored(seen):
+def scored(seen):
     result = Result(seen.arrival, seen.arrival.budget, seen.met, cost_usd=seen.cost_usd or 0.0)
     result.reason = seen.error or seen.reason
     if not seen.error:
