@@ -58,8 +58,8 @@ _ACCOUNT_IDS = re.compile(
     r"|\b(project|account|workspace|tenant)([ _-]?(id|number))?\W{1,4}(?=[\w-]*\d)[\w-]{6,}",
     re.IGNORECASE,
 )
-# From `input` on, a validation error quotes the request.
-_QUOTED_INPUT = re.compile(r"""(,\s*)?['"]input['"]:.*|input_value=.*""", re.DOTALL)
+# From its key `input` on, a validation error quotes the request. Elsewhere the word names a field.
+_QUOTED_INPUT = re.compile(r"""[,{]\s*['"]input['"]:.*|input_value=.*""", re.DOTALL)
 _STATUS_BY_WORD = {"invalid_request_error": 400, "rate_limit_exceeded": 429}
 
 
@@ -147,9 +147,10 @@ def classify(reply: ErrorReply) -> UpstreamError:
         return Unsuited(f"made output that failed its own check ({code})", status=status, code=code)
 
     error: type[UpstreamError] = Rejected
-    if _TOO_LONG.search(f"{reply.message} {reply.code} {reply.type}"):
+    words = own_words(reply.message)
+    if _TOO_LONG.search(f"{words} {reply.code} {reply.type}"):
         error, summary = TooLong, "has too short a context"
-    elif status == 413 or _LACKING.search(reply.message):
+    elif status == 413 or _LACKING.search(words):
         error = Unsuited if status == 413 else Unsupported
         summary = f"cannot take this request ({status})"
     return error(

@@ -79,6 +79,20 @@ async def test_a_caller_whose_words_are_quoted_cannot_block_a_backend():
         assert rig.state("a") == "up"
 
 
+@pytest.mark.parametrize("prompt", ["Mind your context window", "That is not supported"])
+async def test_a_quoted_prompt_does_not_change_what_an_error_means(prompt):
+    quoting = fails(400, str([{"msg": "Field required", "input": {"content": prompt}}]))
+    async with rig_of(quoting, quoting, quoting) as rig:
+        assert_refused(await rig.ask(messages=saying(prompt)), 400, "backend_rejected")
+        assert rig.c.calls == []
+
+
+async def test_an_error_about_a_field_named_input_is_passed_on_whole():
+    message = "Invalid 'input': array length must be 2048 or less."
+    async with rig_of(fails(400, message)) as rig:
+        assert (await rig.ask()).error["message"].endswith(message)
+
+
 async def test_a_rejection_that_is_passed_on_names_no_project():
     async with rig_of(
         fails(400, f"{UNDEPLOYED} project_number:123456789012 ops@acme.example")
