@@ -150,12 +150,11 @@ class Attempt:
 
     async def _open(self) -> None:
         payload, upstream, stream = self._payload, self.endpoint.upstream, self._payload.stream
-        limit_s, setting = self._timeout("first_token_s" if stream else "response_s")
         try:
             # First, so that a wait for the worker is neither billed nor blamed on the backend.
             prepared = await run_in_worker_if(payload.is_huge, upstream.prepare, payload)
             self._reservation = await self._services.accounts.reserve(self.flight)
-            self._watch(limit_s, partial(self._check_first_output, limit_s, setting))
+            self._watch_first_output()
             response = await self._send(prepared)
             await (self._read_first_token() if stream else self._read_whole(response))
         except Exception as error:
@@ -182,6 +181,24 @@ class Attempt:
             if "tool_call_s" in chosen or setting not in chosen:
                 return timeouts.tool_call_s, "tool_call_s"
         return limit_s, setting
+
+    def _watch_first_output(self) -> None:
+        limit_s, setting = self._timeout("first_token_s" if self._payload.stream else "response_s")
+        # A hedge must not end the attempt that it runs beside.
+        if self._retries.max_silence_s < limit_s and not self.flight.hedge:
+            self._watch(self._retries.max_silence_s, self._check_second_opinion)
+        else:
+            self._watch(limit_s, partial(self._check_first_output, limit_s, setting))
+
+    def _check_second_opinion(self) -> None:
+        """If the endpoint is still silent, the rejection stands, and nobody is blamed."""
+        if self.ready:
+            return
+        if self.reader.output_bytes:
+            self._check_idle()
+        elif rejection := self._retries.rejection:
+            rejection.is_final = True
+            self._services.scheduler.wake(self.flight.request)
 
     def _check_first_output(self, limit_s: float, setting: str) -> None:
         if self.ready:

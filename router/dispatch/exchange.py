@@ -114,9 +114,7 @@ class Exchange:
         await self._services.accounts.admit(self._request)
         while True:
             try:
-                decision = await self._decide()
-                send = self._check_rejection if self._retries.rejection else self._attempt
-                attempt = await send(decision)
+                attempt = await self._attempt(await self._decide())
                 if attempt and await self._relay(attempt):
                     await self._settle(attempt)
                     return
@@ -244,16 +242,6 @@ class Exchange:
         finally:
             for loser in running:
                 loser.settle("cancelled")
-
-    async def _check_rejection(self, decision: Decision) -> Attempt | None:
-        """An attempt that gives a second opinion. If it is too slow, the rejection stands."""
-        assert self._retries.rejection
-        try:
-            async with asyncio.timeout(self._retries.max_attempt_s):
-                return await self._attempt(decision)
-        except TimeoutError:
-            self._retries.rejection.is_final = True
-            return None
 
     def _start(self, decision: Decision, role: Role) -> Attempt:
         self._retries.started()

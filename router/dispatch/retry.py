@@ -119,10 +119,10 @@ class RetryState:
         return _SHORT_WAIT_S if self.rejection and not self.rejection.is_doubted else inf
 
     @property
-    def max_attempt_s(self) -> float | None:
+    def max_silence_s(self) -> float:
         """Nor does it wait out the timeouts of an endpoint that is silent."""
         if not (self.rejection and self.rejection.is_likely_right):
-            return None
+            return inf
         return _CHECK_FIRST_TOKEN_S if self._request.streamed else _CHECK_WHOLE_ANSWER_S
 
     def started(self) -> None:

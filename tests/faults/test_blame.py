@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from tests.faults.rig import (
+    FINISH,
+    TEXT,
     assert_refused,
     assert_whole,
     fails,
@@ -16,7 +18,7 @@ from tests.faults.rig import (
     silent,
 )
 from tests.support.gateway import eventually
-from tests.support.scripted import Scripted
+from tests.support.scripted import DONE, Scripted, chunk
 
 GROQ = {"a": {"kind": "groq"}}
 BATCH = {"class": "batch"}
@@ -162,6 +164,18 @@ async def test_a_bad_request_does_not_wait_out_a_silent_second_backend(monkeypat
     async with rig_of(UNHEARD_OF, silent, healthy) as rig:
         assert_refused(await rig.ask(stream=stream), 400, "backend_rejected")
         assert (rig.c.calls, rig.state("b")) == ([], "up")
+
+
+async def test_hidden_reasoning_shows_that_the_second_backend_is_not_silent(monkeypatch):
+    async def thinks(call):
+        await call.start()
+        await call.send(chunk({"reasoning": "Hm"}))
+        await asyncio.sleep(1.2)
+        await call.send(chunk(TEXT), FINISH, DONE)
+
+    monkeypatch.setattr("router.dispatch.retry._CHECK_FIRST_TOKEN_S", 1)
+    async with rig_of(UNHEARD_OF, thinks) as rig:
+        assert_whole(await rig.ask(include_reasoning=False), "b")
 
 
 async def test_a_fallback_is_asked_once_a_backend_has_been_rejecting_everything(caplog):
