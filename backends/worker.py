@@ -23,12 +23,19 @@ async def run_in_worker_if(is_huge: bool, job: Callable[[*Args], T], *args: *Arg
     if not is_huge:
         return job(*args)
 
+    # A cancelled job stays in the thread's queue until its turn, and must not keep its body alive.
+    waiting = [(job, args)]
+
     def run() -> T:
         usual_s = sys.getswitchinterval()
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         try:
+            job, args = waiting.pop()
             return job(*args)
         finally:
             sys.setswitchinterval(usual_s)
 
-    return await asyncio.get_running_loop().run_in_executor(_thread, run)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(_thread, run)
+    finally:
+        waiting.clear()

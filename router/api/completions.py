@@ -62,7 +62,7 @@ class CompletionRoute:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gateway, headers = self.gateway, dict(scope["headers"])
         reply = self.new_reply(scope, send, request_id(headers))
-        upload, parsed = Upload(gateway, receive), _Parsed()
+        upload, parsed = Upload(gateway, receive, reply.wire), _Parsed()
         gateway.in_flight += 1
         try:
             exchange = await self._parse(headers, upload, reply, parsed)
@@ -87,7 +87,7 @@ class CompletionRoute:
             parsed.key_name = key_name
             gateway.in_flight_by_key[key_name] += 1
         self._require_room(key_name, key)
-        body = await upload.read(headers, reply.wire)
+        body = await upload.read(headers)
         upload_s = monotonic() - arrived_at
         fields, payload = await upload.parse(lambda: reply.parse(body, key_name, limits))
         reply.wants_stream = payload.stream

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
+from typing import TypeVar
 
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive
@@ -15,6 +17,8 @@ from router.api.json_limits import count_allocations
 from router.api.uvicorn_internals import Wire
 from router.errors import ApiError
 from router.gateway import Gateway
+
+T = TypeVar("T")
 
 _NO_TIMEOUT = nullcontext()
 _SMALL_BODY_BYTES = 64 * 1024
@@ -32,15 +36,16 @@ class Upload:
     Only bytes that have arrived count, so that a caller cannot take room by declaring a length.
     """
 
-    __slots__ = ("_gateway", "_is_huge", "_receive", "_size_bytes")
+    __slots__ = ("_gateway", "_is_huge", "_receive", "_size_bytes", "_wire")
 
-    def __init__(self, gateway: Gateway, receive: Receive) -> None:
+    def __init__(self, gateway: Gateway, receive: Receive, wire: Wire) -> None:
         self._gateway = gateway
         self._receive = receive
+        self._wire = wire
         self._size_bytes = 0
         self._is_huge = False
 
-    async def read(self, headers: RequestHeaders, wire: Wire) -> bytes:
+    async def read(self, headers: RequestHeaders) -> bytes:
         if headers.get(b"content-encoding", b"identity") != b"identity":
             raise ApiError(415, "unsupported_encoding", "Send the request body uncompressed.")
         declared_bytes = int(headers.get(b"content-length", 0))
@@ -48,7 +53,7 @@ class Upload:
         self._require_room(declared_bytes)
         upload_s = self._gateway.config.limits.upload_s
         try:
-            async with asyncio.timeout(upload_s) if wire.uploading else _NO_TIMEOUT:
+            async with asyncio.timeout(upload_s) if self._wire.uploading else _NO_TIMEOUT:
                 body = await self._read_to_end()
         except TimeoutError:
             message = f"The request body did not arrive within {upload_s:g} s (limits.upload_s)."
@@ -58,7 +63,7 @@ class Upload:
         return body
 
     async def parse(self, parser: Callable[[], tuple[Fields, Payload]]) -> tuple[Fields, Payload]:
-        fields, payload = await run_in_worker_if(self._is_huge, parser)
+        fields, payload = await self._in_worker(parser) if self._is_huge else parser()
         payload.is_huge = self._is_huge
         return fields, payload
 
@@ -70,16 +75,28 @@ class Upload:
         # Numbers are not among the allocations, but a comma follows each.
         may_be_numbers = len(body) > 2 * _HUGE_COMMAS
         is_huge = len(body) > _HUGE_BYTES or (may_be_numbers and body.count(b",") > _HUGE_COMMAS)
-        allocations = await run_in_worker_if(is_huge, count_allocations, body)
+        count = partial(count_allocations, body)
+        allocations = await self._in_worker(count) if is_huge else count()
         self._hold(_ALLOCATION_BYTES * allocations)
         self._is_huge = is_huge or allocations > _HUGE_ALLOCATIONS
+
+    async def _in_worker(self, job: Callable[[], T]) -> T:
+        """If its caller leaves, a job that has not begun gives up its turn."""
+        try:
+            async with asyncio.timeout(None) as wait:
+                self._wire.watch(partial(wait.reschedule, 0))
+                return await run_in_worker_if(True, job)
+        except TimeoutError:
+            raise _hung_up() from None
+        finally:
+            self._wire.unwatch()
 
     async def _read_to_end(self) -> bytes:
         pieces = []
         while True:
             message = await self._receive()
             if message["type"] == "http.disconnect":
-                raise ApiError(499, "cancelled", "The caller hung up during its upload.")
+                raise _hung_up()
             piece = message["body"]
             self._check_size(self._size_bytes + len(piece))
             self._hold(len(piece))
@@ -108,6 +125,10 @@ class Upload:
                 f"{limits.total_body_bytes} bytes (limits.total_body_bytes). Try again later."
             )
             raise ApiError(503, "overloaded", message, retry_after_s=1)
+
+
+def _hung_up() -> ApiError:
+    return ApiError(499, "cancelled", "The caller hung up before its request was read.")
 
 
 def small_body(receive: Receive) -> Receive:

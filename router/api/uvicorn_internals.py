@@ -102,8 +102,9 @@ class Wire(asyncio.Transport):
         self._on_hang_up = None
 
     def hung_up(self) -> None:
-        if self._on_hang_up:
-            self._on_hang_up()
+        if on_hang_up := self._on_hang_up:
+            self.unwatch()
+            on_hang_up()
 
 
 def _headers_too_large() -> ApiError:
@@ -166,7 +167,8 @@ class _LimitedProtocol(HttpToolsProtocol):
     def shutdown(self) -> None:
         # A dropped caller's request ends as a hang-up, so it still reaches the ledger.
         self._shutdown_timer = self.loop.call_later(SHUTDOWN_ERROR_S, self._abort)
-        if self._wire.uploading and self.cycle and not self.cycle.response_started:
+        # A request that is still being uploaded or parsed has no exchange to give it its error.
+        if self.cycle and not self.cycle.response_started:
             self._refuse(shutting_down())
         else:
             super().shutdown()
