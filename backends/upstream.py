@@ -186,10 +186,12 @@ class Upstream:
                 body["reasoning_format"] = "parsed"
         return Prepared(asked, body, changes, refused)
 
+    def may_take_another_form(self, error: UpstreamError) -> bool:
+        """Whether `prepare_again`, which reads every message, is worth asking."""
+        return not self.known_reasoning_field and error.code in (Rejected.code, Unsuited.code)
+
     def prepare_again(self, request: Prepared, error: UpstreamError) -> Prepared | None:
         """The request in another form, if the server may have rejected only the form."""
-        if self.known_reasoning_field or error.code not in (Rejected.code, Unsuited.code):
-            return None
         sent = names_in(request.body.get("messages", [])) - request.refused
         was_renamed = not request.refused and sent - names_in(request.payload.messages)
         if not (was_renamed or any(is_named(name, error.detail) for name in sent)):

@@ -121,8 +121,7 @@ class Attempt:
         self._settled = True
         flight, record, services = self.flight, self.record, self._services
         self._task.cancel()
-        if self._watchdog:
-            self._watchdog.cancel()
+        self._stop_watching()
         if self._response and status == "completed":
             self._response.release()
             # A server whose engine is broken can still tokenize.
@@ -154,7 +153,6 @@ class Attempt:
             # First, so that a wait for the worker is neither billed nor blamed on the backend.
             prepared = await run_in_worker_if(payload.is_huge, upstream.prepare, payload)
             self._reservation = await self._services.accounts.reserve(self.flight)
-            self._watch_first_output()
             response = await self._send(prepared)
             await (self._read_first_token() if stream else self._read_whole(response))
         except Exception as error:
@@ -217,6 +215,7 @@ class Attempt:
         trace = services.telemetry.attempt_started(self._request_record, self.record)
         while True:
             self.record.changes = prepared.changes
+            self._watch_first_output()
             response = await upstream.send(prepared, trace, services.config.timeouts.connect_s)
             self._response = response
             if quota := upstream.read_quota(response.headers):
@@ -225,6 +224,10 @@ class Attempt:
             if response.status == 200:
                 return response
             error = await self._read_error(response, prepared)
+            if not upstream.may_take_another_form(error):
+                raise error
+            # The backend has answered, and is not to blame for a wait for the worker.
+            self._stop_watching()
             is_huge = self._payload.is_huge
             again = await run_in_worker_if(is_huge, upstream.prepare_again, prepared, error)
             if not again:
@@ -275,9 +278,12 @@ class Attempt:
         return not (reader.done or reader.error)
 
     def _watch(self, delay_s: float, check: Callable[[], None]) -> None:
+        self._stop_watching()
+        self._watchdog = asyncio.get_running_loop().call_later(delay_s, check)
+
+    def _stop_watching(self) -> None:
         if self._watchdog:
             self._watchdog.cancel()
-        self._watchdog = asyncio.get_running_loop().call_later(delay_s, check)
 
     def _check_idle(self) -> None:
         # Checking the time of the last token costs far less than resetting a timer for each.

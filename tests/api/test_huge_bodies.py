@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from threading import Event
 
 from backends.worker import run_in_worker_if
-from tests.faults.rig import Client, assert_refused, healthy, rig_of
+from tests.faults.rig import Client, after, assert_refused, fails, healthy, rig_of
 from tests.support.gateway import HELLO, eventually, gateway_for
 from tests.support.scripted import Scripted
 
@@ -60,3 +60,25 @@ async def test_one_that_is_being_parsed_is_told_of_a_shutdown():
         assert_refused(await caller.read(), 503, "shutting_down")
         assert not served.gateway.in_flight
         caller.hang_up()
+
+
+async def test_a_failure_is_acted_on_without_the_worker():
+    gate = asyncio.Event()
+    async with rig_of(after(gate, fails(429, headers={"retry-after": 30}))) as rig:
+        caller = await rig.begin(messages=MANY)
+        await eventually(lambda: rig.a.calls)
+        async with busy_worker():
+            gate.set()
+            await eventually(lambda: rig.state("a") == "resting")
+        assert_refused(await caller.read(), 429, "backend_busy")
+
+
+async def test_a_wait_for_the_worker_after_a_400_is_no_timeout_of_the_backend():
+    gate = asyncio.Event()
+    async with rig_of(after(gate, fails(400)), timeouts={"first_token_s": 2}) as rig:
+        caller = await rig.begin(messages=MANY)
+        await eventually(lambda: rig.a.calls)
+        async with busy_worker():
+            gate.set()
+            await asyncio.sleep(2)
+        assert_refused(await caller.read(), 400, "backend_rejected")
