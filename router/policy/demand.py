@@ -8,7 +8,7 @@ from router.policy.score import Option, Ranking
 from router.policy.types import Decision, Request, Settings, TeamShare
 
 
-class Demand:
+class TeamDemand:
     def __init__(self) -> None:
         # By backend.
         self.shares: defaultdict[str, Shares] = defaultdict(Shares)

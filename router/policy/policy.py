@@ -13,7 +13,7 @@ from typing import Any
 from backends.types import EngineLoad, Quota, Usage
 from router.policy import probe, score, tuning
 from router.policy.deadlines import set_deadlines
-from router.policy.demand import Demand
+from router.policy.demand import TeamDemand
 from router.policy.filter import back_at, filter_endpoints, refusal_for, worst_cost_usd
 from router.policy.hedge import Hedger
 from router.policy.model import snapshot
@@ -55,7 +55,7 @@ class Policy:
         # By model.
         self._conversations: defaultdict[str, Conversations] = defaultdict(Conversations)
         self._miss_penalties = MissPenalties()
-        self._demand = Demand()
+        self._demand = TeamDemand()
         self._peers = Peers(self._miss_penalties, self._conversations, self._demand.shares)
         # By endpoint identity.
         self._saved: LruDict[str, snapshot.SavedEndpoint] = LruDict(_MAX_SAVED_ENDPOINTS)

@@ -16,7 +16,7 @@ from benchmarks.routing.fairness import (
     together,
     work_done,
 )
-from router.policy.demand import Demand
+from router.policy.demand import TeamDemand
 from tests.support.policy import OWNED, Desk, changed, verdicts
 
 # These need few requests to fill them, so the tests are quick.
@@ -96,7 +96,7 @@ def test_one_team_is_routed_as_if_there_were_no_shares(monkeypatch):
         return [(it.backend, it.latency_s) for it in serve(workload, (GPU, AMPLE_GROQ), 0).results]
 
     with_shares = outcomes()
-    monkeypatch.setattr(Demand, "note_decision", lambda *_: None)
+    monkeypatch.setattr(TeamDemand, "note_decision", lambda *_: None)
     assert outcomes() == with_shares
 
 

@@ -14,7 +14,7 @@ from router.policy.model.speed import SpeedModel
 from router.policy.types import Flight, FlightStatus, Request
 
 
-class _Rates(NamedTuple):
+class _Costs(NamedTuple):
     prefill_s: float
     step_s: float
 
@@ -24,20 +24,20 @@ class EngineTime:
         self, batch: Batch, speed: SpeedModel, slots: CapacityEstimate, kv: CapacityEstimate
     ) -> None:
         self._batch, self._speed, self._slots, self._kv = batch, speed, slots, kv
-        self._open: dict[Flight, _Rates] = {}
+        self._open: dict[Flight, _Costs] = {}
         # The open flights have taken `_offset_s + _step_s x batch.steps` so far.
         self._offset_s = self._step_s = 0.0
         # How much of `batch.busy_s` has been given to flights.
         self._billed_s = 0.0
 
     def predict_s(self, request: Request, uncached_tokens: float) -> float:
-        prefill_s, step_s = self._rates(request, request.input_tokens, uncached_tokens)
+        prefill_s, step_s = self._costs(request, request.input_tokens, uncached_tokens)
         return prefill_s + step_s * request.output_tokens
 
     def open(self, flight: Flight) -> None:
         request = flight.request
-        rates = self._rates(request, flight.input_tokens, flight.forecast.uncached_tokens)
-        prefill_s, step_s = self._open[flight] = rates
+        costs = self._costs(request, flight.input_tokens, flight.forecast.uncached_tokens)
+        prefill_s, step_s = self._open[flight] = costs
         flight.engine_s = prefill_s + step_s * request.output_tokens
         self._offset_s += prefill_s - step_s * flight.work_before.steps
         self._step_s += step_s
@@ -68,15 +68,15 @@ class EngineTime:
             cached = cached if usage.cached_tokens is None else usage.cached_tokens
         else:
             prompt, steps = flight.input_tokens, self._batch.progress(flight)
-        prefill_s, step_s = self._rates(request, prompt, max(prompt - cached, 1), steps)
+        prefill_s, step_s = self._costs(request, prompt, max(prompt - cached, 1), steps)
         return prefill_s + step_s * steps
 
-    def _rates(self, request: Request, prompt: float, uncached: float, steps: float = 0) -> _Rates:
+    def _costs(self, request: Request, prompt: float, uncached: float, steps: float = 0) -> _Costs:
         weights = self._speed.weights
         if not self._speed.batches:
-            return _Rates(weights.own_prefill * uncached, weights.steps * request.choices)
+            return _Costs(weights.own_prefill * uncached, weights.steps * request.choices)
         prefill_s = uncached * (weights.prefill + weights.attention * (prompt - uncached / 2))
         context = prompt + (steps or request.output_tokens) / 2
         held_share = max(1 / self._slots.last_limit, context / self._kv.last_limit)
         step_s = weights.sequences + weights.context * context + weights.steps * min(held_share, 1)
-        return _Rates(prefill_s, step_s * request.choices)
+        return _Costs(prefill_s, step_s * request.choices)
