@@ -155,4 +155,4 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The config file is bad. An older one is in use, and a restart would fail.
+          summary: The config or a key file is bad. An older one is in use, and a restart would fail.

@@ -247,4 +247,4 @@ tests:
         exp_alerts:
           - exp_labels: {job: latency-router, severity: warning}
             exp_annotations:
-              summary: The config file is bad. An older one is in use, and a restart would fail.
+              summary: The config or a key file is bad. An older one is in use, and a restart would fail.

@@ -72,7 +72,7 @@ _GAUGES = {
     "engine_kv_usage_ratio": "The share of the engine's KV cache in use.",
     "quota_remaining": "What is left of a provider's rate limit.",
     "quota_limit": "The size of a provider's rate limit.",
-    "config_last_reload_successful": "0 while the config file is bad, and an older one is in use.",
+    "config_last_reload_successful": "0 while the config or a key file is bad.",
     "build_info": "Always 1. It gives the version.",
 }
 _HISTOGRAMS = {

@@ -111,6 +111,7 @@ async def test_with_keys_it_asks_for_one_and_shows_markup_as_text(page):
     keys = {
         "web": {"key": "web-key", "spend_usd": {"day": 50}},
         "ops": {"key": "ops-key", "admin": True},
+        "old": {"key": "old-key", "admin": True, "expires": "2020-01-31"},
     }
     models = {MARKUP: {"backends": ["gpu"]}}
 
@@ -126,6 +127,7 @@ async def test_with_keys_it_asks_for_one_and_shows_markup_as_text(page):
         await page.goto(served.url)
         for key, reply in (
             ("wrong", "not one of this gateway's"),
+            ("old-key", "The key expired"),
             ("web-key", "needs a key with"),
             ("ключ", "only ASCII"),
             (" ops-key ", "Recent decisions"),
@@ -133,6 +135,7 @@ async def test_with_keys_it_asks_for_one_and_shows_markup_as_text(page):
             await page.get_by_label("Admin key").fill(key)
             await button(page, "Open").click()
             await expect(page.get_by_text(reply)).to_be_visible()
+            await expect(page.locator("#notice")).to_be_hidden()
         await page.reload()
 
         await expect(page.get_by_role("article", name="gpu")).to_contain_text(MARKUP)
@@ -175,7 +178,7 @@ async def test_a_banner_shows_a_bad_config_and_a_failing_store_until_they_are_me
             await served.chat(model=MODEL)
             await page.goto(served.url)
             banner = page.locator("#notice")
-            await expect(banner).to_contain_text("The config file has a mistake")
+            await expect(banner).to_contain_text("The config or a key file has a mistake")
             await expect(banner).to_contain_text("The ledger store is failing")
 
             config.write_text(good)

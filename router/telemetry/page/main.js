@@ -12,8 +12,14 @@ import { refreshTeams, watchTeams } from "./teams.js";
 
 const POLL_MS = 1000;
 const STORES_MS = 5000;
-const KEY_PROBLEMS = ["missing_api_key", "invalid_api_key", "admin_key_required"];
-const BAD_CONFIG = "The config file has a mistake, so an older one is in use. The log says where.";
+const KEY_PROBLEMS = [
+  "missing_api_key",
+  "invalid_api_key",
+  "expired_api_key",
+  "admin_key_required",
+];
+const BAD_CONFIG =
+  "The config or a key file has a mistake, so an older one is in use. The log says where.";
 
 const main = document.querySelector("main");
 let status = null;
