@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Generic, TypeVar, get_args, get_origin
 
@@ -90,7 +91,7 @@ class Document(Generic[_Schema]):
         try:
             return self.schema.model_validate(values)
         except ValidationError as error:
-            details = error.errors(include_input=False)
+            details = error.errors()
             raise self.error(*(_explain(detail, self.schema) for detail in details)) from None
 
     def error(self, *problems: tuple[KeyPath, str]) -> ConfigError:
@@ -147,7 +148,7 @@ def _explain(details: ErrorDetails, schema: type[BaseModel]) -> tuple[KeyPath, s
     path = tuple(str(part) for part in details["loc"] if part != "[key]")
     problem = details["msg"].removeprefix("Value error, ").replace("Input should", "should")
     if details["type"] == "extra_forbidden":
-        return _explain_unknown_key(path, schema)
+        return _explain_unknown_key(path, schema, has_value=details["input"] is not None)
     if details["type"] == "model_type":
         keys = ", ".join(_keys_at(path, schema))
         return path, f"expected {{key: value}} pairs; its keys are {keys}"
@@ -161,13 +162,19 @@ def _explain(details: ErrorDetails, schema: type[BaseModel]) -> tuple[KeyPath, s
     return path, _WANTED.get(details["type"], problem)
 
 
-def _explain_unknown_key(path: KeyPath, schema: type[BaseModel]) -> tuple[KeyPath, str]:
+def _explain_unknown_key(
+    path: KeyPath, schema: type[BaseModel], *, has_value: bool
+) -> tuple[KeyPath, str]:
     if path[-1].isdigit():
         return path[:-1], "a comma splits a number here; write it like 0.15 or 1500"
+    known = _keys_at(path[:-1], schema)
+    if not (has_value or ":" in path[-1] or get_close_matches(path[-1], known)):
+        # Do not quote it: in {key: A, B} it is the second secret.
+        return path[:-1], "has an entry with no value; write several values as a list, like [a, b]"
     if ":" in path[-1] or len(path[-1]) > 30:
         # Do not quote it: it may be a key and its secret value with no space between.
         return path[:-1], "has an entry that is not `key: value`; put a space after the colon"
-    return path, f"is not a setting; {suggest(path[-1], _keys_at(path[:-1], schema))}"
+    return path, f"is not a setting; {suggest(path[-1], known)}"
 
 
 def _keys_at(path: KeyPath, section: type[BaseModel]) -> list[str]:
