@@ -61,7 +61,8 @@ def _hash_lines(text: str) -> tuple[str, ...]:
     for number, line in enumerate(map(str.strip, text.splitlines()), start=1):
         if not line or line.startswith("#"):
             continue
-        if not _TOKEN.fullmatch(line):
+        # A rule of dashes between two keys would be a key that anyone can guess.
+        if not (_TOKEN.fullmatch(line) and any(map(str.isalnum, line))):
             raise ValueError(
                 f"line {number} is not a key; write one a line, with no name or quotes, "
                 "in letters, digits and - . _ ~ + /"

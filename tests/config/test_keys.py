@@ -65,6 +65,7 @@ def test_a_key_file_is_found_beside_the_config_and_read_as_editors_save_it(load,
         (f'"{OLD}"', "line 1 is not a key"),
         (f"{OLD},{NEW}", "line 1 is not a key"),
         (f"Bearer {OLD}", "line 1 is not a key"),
+        (f"{OLD}\n{'-' * 20}\n{NEW}", "line 2 is not a key"),
         (OLD.encode("utf-16"), "is not UTF-8 text"),
     ],
 )
