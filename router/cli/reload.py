@@ -55,7 +55,7 @@ class Reloader:
                 await asyncio.wait_for(asked.wait(), _POLL_S)
             # Compare contents, since Kubernetes swaps a symlink. Wait until they stop changing:
             # a half-written file can be a valid config with no keys.
-            content, key_files = self._read(), read_key_files(self._config)
+            content, key_files = self._read(), await self._read_key_files()
             if asked.is_set() or content == previous != self._loaded:
                 asked.clear()
                 self._loaded = content
@@ -75,7 +75,7 @@ class Reloader:
             _reject(gateway, str(why))
             return
         self._config, self._is_valid = config, True
-        self._apply(gateway, read_key_files(config), str(self._path))
+        self._apply(gateway, await self._read_key_files(), str(self._path))
         for key in _NEED_RESTART:
             if attrgetter(key)(config) != attrgetter(key)(started_with):
                 log.warning("The change to %s takes effect only after a restart.", key)
@@ -102,6 +102,10 @@ class Reloader:
             raise
         gateway.telemetry.config_reloaded(ok=self._is_valid and not problems)
         log.info("Reloaded %s.", changed)
+
+    async def _read_key_files(self) -> dict[str, KeyFile]:
+        # There can be thousands, or one on a slow volume, and streams must not wait for them.
+        return await asyncio.to_thread(read_key_files, self._config)
 
     def _read(self) -> bytes | None:
         try:

@@ -3,12 +3,14 @@
 import asyncio
 import json
 import logging
+import threading
 from contextlib import asynccontextmanager
 
 import pytest
 
 from router.api.server import serving
 from router.cli import reload
+from router.config.key_files import read_key_files
 from router.config.load import load_config
 from router.gateway import Gateway
 from tests.support.gateway import Served, client_for, eventually, gateway_process
@@ -113,6 +115,25 @@ async def test_a_file_cannot_take_another_names_key(tmp_path, caplog):
         assert await working(served) == {A, B}
         (tmp_path / "ops").write_text(D)
         await until_working(served, B, C, D)
+
+
+async def test_a_slow_key_file_holds_up_no_request(tmp_path, monkeypatch):
+    reading, answered, waits = threading.Event(), threading.Event(), []
+
+    def read_slowly(config):
+        reading.set()
+        waits.append(answered.wait(15))
+        return read_key_files(config)
+
+    (tmp_path / "web").write_text(A)
+    monkeypatch.setattr(reload, "read_key_files", read_slowly)
+    async with following(tmp_path, {"web": {"key_file": "web"}}) as (served, _):
+        await eventually(reading.is_set)
+        assert await working(served) == {A}
+        answered.set()
+        (tmp_path / "web").write_text(B)
+        await until_working(served, B)
+    assert all(waits)
 
 
 async def test_keys_rotate_while_the_config_file_is_bad(tmp_path, caplog):
