@@ -157,3 +157,18 @@ def test_a_team_with_no_key_is_warned_of(load):
     ads, search = key_warnings(load("key: a, team: serach", "teams: {search: {}, ads: {}}"))
     assert ads.startswith("teams.ads: has no key")
     assert search.endswith("is a key's team 'serach' misspelt?")
+
+
+@pytest.mark.parametrize(
+    ("team", "is_warned_of"), [("Team-A", True), ("team_a", True), ("team-b", False)]
+)
+def test_a_team_that_is_a_listed_one_in_another_spelling_is_warned_of(load, team, is_warned_of):
+    config = load(f"key: a, team: {team}", "  b: {key: b, team: team-a}\nteams: {team-a: {}}")
+    warning = f"keys.web.team: '{team}' is not 'team-a'"
+    assert [it.startswith(warning) for it in key_warnings(config)] == [True] * is_warned_of
+
+
+def test_two_keys_joined_by_a_comma_are_warned_of(load):
+    assert key_warnings(load(f"key: '{OLD},{NEW}'")) == [
+        "keys.web.key: has a comma, but is one key; write two like [a, b]"
+    ]
