@@ -43,7 +43,7 @@ def together(*workloads):
 
 
 def serve(workload, fleet, seed, weights=None, gateways=1):
-    settings = Settings(team_weights=weights or {})
+    settings = Settings(team_weights={it.team: 1 for it in workload} | (weights or {}))
     policies = [Policy(settings, Random(f"{seed} {number}")) for number in range(gateways)]
     if gateways == 1:
         return virtual.run(policies[0], workload, fleet, seed)

@@ -293,7 +293,9 @@ class Config(Section):
         return (key and key.team) or key_name
 
     def policy_settings(self) -> Settings:
-        return self.routing.settings({name: team.weight for name, team in self.teams.items()})
+        teams = {self.team_of(key) for key in self.keys}
+        weights = {name: self.teams[name].weight if name in self.teams else 1.0 for name in teams}
+        return self.routing.settings(weights)
 
     @model_validator(mode="after")
     def _aliases_are_unambiguous(self) -> Self:

@@ -1,12 +1,14 @@
 """Fairness: a team that asks for more than its share of a backend gives way to the other teams.
 
 An engine cannot take back a request that it has begun, so order in the queue is not enough. A team
-that is over its share is kept off an endpoint, and so spills or waits, for either of two reasons:
+that is over its share is kept off an endpoint, and so spills or waits, for any of three reasons:
 
     turn      another team that is over its share has had less for its weight, and wants more.
+    queue     its request would wait inside the engine, where no other team's can pass it.
     headroom  its request would leave too little for the next one of a team within its share.
 
-While it gets less than its assured part, it leaves only a slot. So no budget can shut it out.
+While it gets less than its assured part, it is starved: it need not wait for its turn, and leaves
+only a slot. So no budget can shut it out.
 """
 
 from math import ceil, inf, log
@@ -26,18 +28,21 @@ def why_over_share(
     if request.team not in shares.over or not request.runs_model:
         return None
     served_s = shares.teams[request.team].served_per_weight_s(now)
-    is_owed = served_s < shares.assured_s
-    if not is_owed and any(it.served_per_weight_s(now) < served_s for it in shares.next_in_turn):
+    is_starved, backlog_s = served_s < shares.assured_s, endpoint.batch.backlog_s(now)
+    if not is_starved and any(it.served_per_weight_s(now) < served_s for it in shares.next_in_turn):
         return "its team is over its share, and it is another team's turn"
+    if forecast.queue_s or backlog_s > tuning.HEADROOM_BACKLOG_S:
+        return "its team is over its share, and may not queue in the engine"
     if not needs:
         return None
-    # What it is owed comes one prefill at a time, so that the others never wait behind more.
-    is_due = is_owed and not endpoint.batch.backlog_s(now)
-    spare = 1 if is_due else _spare_requests(shares.within_load)
-    has_room = _leaves_room(endpoint, forecast, spare, needs, now)
-    if has_room and (is_due or _leaves_time(endpoint, forecast, needs, now)):
-        return None
-    return "its team is over its share, and the room is kept for other teams"
+    if is_starved and not backlog_s:
+        # One prefill at a time, so that the others never wait behind more.
+        has_headroom = _leaves_room(endpoint, forecast, 1, needs, now)
+    else:
+        spare = _spare_requests(shares.within_load)
+        has_room = _leaves_room(endpoint, forecast, spare, needs, now)
+        has_headroom = has_room and _leaves_time(endpoint, forecast, needs, now)
+    return None if has_headroom else "its team is over its share, and room is kept for other teams"
 
 
 def needs_of(
@@ -79,6 +84,9 @@ def _leaves_room(
     batch = endpoint.batch
     if not batch.sequences:
         return True
+    limit = endpoint.spec.max_in_flight or inf
+    if endpoint.in_flight + batch.peers.sequences + 1 + min(spare, limit / 2) > limit:
+        return False
     kv_tokens = forecast.tokens + max(endpoint.kv_gauge_tokens(now) - batch.tokens, 0)
     # The running answers may grow again by as much as they have so far.
     kv_tokens *= 1 + batch.written_share

@@ -89,8 +89,13 @@ REROUTE_AFTER_BUG_S = 0.1
 
 # Fairness
 
-# Engine time fades over this long. It spans many requests, and a team's burst is soon forgotten.
-SHARE_WINDOW_S = 10.0
+# Demand fades over this long. It spans many requests, and a team's burst is soon forgotten.
+DEMAND_WINDOW_S = 10.0
+# Use fades over this long. It must span several answers, or turns would favour long ones.
+USE_WINDOW_S = 60.0
+# Running answers are checked this often. One that has outgrown its charge is charged for this
+# multiple of its length so far.
+OVERRUN_CHECK_S, OVERRUN_FACTOR = 1.0, 1.5
 # A team is over its share once it has asked for this much engine time beyond it, and until that
 # has halved. Chance arrivals stay below it, and so much prefill at once fits an `interactive` TTFT.
 SHARE_BURST_S = 1.0
@@ -100,7 +105,7 @@ ASSURED_SHARE = 0.7
 # However many light teams there are, they keep an engine no emptier than this.
 ASSURED_LOAD_SHARE = 0.5
 # Demand of this multiple of the capacity is a flood. Its rise is measured over this long.
-FLOOD_FACTOR, FLOOD_ONSET_S = 1.5, 2.0
+FLOOD_FACTOR, FLOOD_ONSET_S = 1.5, 1.0
 # Headroom is kept for a team for at least half this long after its last request.
 TEAM_MEMORY_S = 60.0
 # A team wants more for this long after one of its requests has had to wait or to spill.
@@ -125,6 +130,10 @@ HEADROOM_LATENCY_WAIT_SHARE, HEADROOM_ANSWER_FACTOR = 0.15, 2.0
 HEADROOM_DELAY_S, HEADROOM_SCORE = 0.3, 0.3
 # The chance that their request finds no slot or KV memory free.
 HEADROOM_RISK = 0.01
+# Whatever their budgets, and even before any has come, no more prefill than this is sent ahead.
+HEADROOM_BACKLOG_S = 1.0
+# They do not give way, so the others' requests keep this much slack for each unit of their load.
+OVER_SHARE_DELAY_S = 0.25
 
 # Hedge
 

@@ -43,6 +43,7 @@ class Settings:
     # Of what all traffic would cost on its dearest backend.
     hedge_share: float = 0.02
     prefix_cache: bool = True
+    # Of every team that has a key.
     team_weights: Mapping[str, float] = field(default_factory=dict)
 
     def weight(self, team: str) -> float:

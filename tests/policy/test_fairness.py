@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from backends.sim.fleet import GPU
+from backends.sim.fleet import GPU, TPU
 from backends.types import Price
 from benchmarks.routing.fairness import (
     AMPLE_GROQ,
@@ -17,7 +17,8 @@ from benchmarks.routing.fairness import (
     work_done,
 )
 from router.policy.demand import TeamDemand
-from tests.support.policy import OWNED, Desk, changed, verdicts
+from router.policy.policy import Policy
+from tests.support.policy import HOSTED, OWNED, Desk, changed, verdicts
 
 # These need few requests to fill them, so the tests are quick.
 FEW_SLOTS = changed(GPU, max_sequences=16)
@@ -58,6 +59,42 @@ def test_backlogged_teams_get_engine_time_by_weight_and_none_is_lost(budgets, sp
     ratio, work = backlogs.measure(0)
     assert ratio == pytest.approx(3, rel=0.1)
     assert work >= 0.95
+
+
+def test_a_flood_from_several_keys_is_seen_as_it_begins():
+    flood = Flood("standard", until_s=70)
+    workload = [
+        replace(it, team=f"flood-{number % 3}") if it.team == "flood" else it
+        for number, it in enumerate(flood.both(0))
+    ]
+    assert flood.scored(serve(workload, (GPU,), 0)).met_share >= 0.95
+
+
+def test_a_team_that_comes_during_a_flood_finds_no_queue_in_the_engine():
+    flood = team_traffic("flood", 5, "batch", 0, 80)
+    web = team_traffic("web", 0.13, "interactive", 0, 80, from_s=40)
+    assert of_team(serve(together(flood, web), (GPU,), 0), "web").met_share >= 0.95
+
+
+def test_a_flood_counts_on_the_dearer_owned_backend_that_it_spills_to(monkeypatch):
+    route = Policy.route
+
+    def keep_web_off_the_gpu(policy, request, now):
+        request.backends = ["tpu"] if request.team == "web" else request.backends
+        return route(policy, request, now)
+
+    monkeypatch.setattr(Policy, "route", keep_web_off_the_gpu)
+    flood = team_traffic("flood", 10, "batch", 0, 70, from_s=20, sizes=LONG)
+    web = team_traffic("web", 0.13, "interactive", 0, 70)
+    assert of_team(serve(together(flood, web), (GPU, TPU), 0), "web").met_share >= 0.95
+
+
+def test_a_team_that_is_a_little_over_its_share_spills_and_keeps_its_budgets():
+    small = team_traffic("small", 0.43, "realtime", 0, 60, sizes=(500, 60))
+    large = team_traffic("large", 0.87, "interactive", 0, 60, sizes=(500, 60))
+    run = serve(together(small, large), (GPU, AMPLE_GROQ), 0)
+    assert of_team(run, "large").met_share >= 0.975
+    assert of_team(run, "small").cost_usd < 0.1 * of_team(run, "large").cost_usd
 
 
 def test_a_team_that_was_idle_has_no_credit():
@@ -110,6 +147,32 @@ def test_a_decision_says_that_the_team_gives_way():
     shares = {it.team: it for it in desk.policy.team_shares(desk.now)}
     assert (shares["flood"].is_over, shares["web"].is_over) == (True, False)
     assert shares["flood"].entitled_share == 0.5 < shares["flood"].used_share
+
+
+def test_room_is_kept_under_max_in_flight():
+    desk = Desk(replace(OWNED, max_in_flight=8))
+    desk.answer(desk.route(team="web"), tokens=5)
+    for _ in range(20):
+        desk.now += 0.2
+        desk.route(tokens=2000, team="flood")
+    assert desk.route(team="web").action == "send"
+
+
+def test_an_answer_that_outgrows_its_prediction_is_charged_while_it_runs():
+    desk = Desk(OWNED)
+    flight = desk.route(team="essays", max_tokens=None).flight
+    predicted_s = flight.engine_s
+    for _ in range(3000):
+        desk.now += 0.016
+        desk.policy.advance(flight, 1, desk.now)
+    desk.route(team="web")
+    assert flight.engine_s > 5 * predicted_s
+
+
+def test_time_on_an_api_is_not_engine_time():
+    desk = Desk(HOSTED)
+    desk.answer(decision := desk.route(team="web"))
+    assert (decision.flight.busy_s, decision.flight.owned_usd) == (0, 0)
 
 
 @pytest.mark.parametrize("gateways", [1, 3])

@@ -54,7 +54,9 @@ class CapacityEstimate:
         limit = self.limit(now)
         if limit < inf:
             return level + min(spare, limit / 2) <= limit
-        return level <= max(self._assumed, tuning.CAPACITY_GROWTH_FACTOR * self.peak)
+        safe = max(self._assumed, tuning.CAPACITY_GROWTH_FACTOR * self.peak)
+        # Half of the unproven room is enough to raise the peak, and so to find the limit.
+        return level + min(spare, (safe - self.peak) / 2) <= safe
 
     def excess(self, level: float, engine_size: float, now: float) -> tuple[float, float]:
         """The chance that this level is over the limit, and by what share of the limit.

@@ -35,7 +35,7 @@ class EndpointModel:
         self.prefix_cache = PrefixCacheModel(hosted=not self.speed.batches)
         self.slots = CapacityEstimate(tuning.ASSUMED_SEQUENCES)
         self.kv = CapacityEstimate(tuning.ASSUMED_KV_TOKENS)
-        self.engine_time = EngineTime(self.batch, self.speed, self.slots, self.kv)
+        self.engine_time = EngineTime(self.batch, self.speed, self._usable_slots, self.kv)
         self.quota = QuotaModel()
         self.in_flight = 0
         # For round robin: among equal scores, the lowest turn is next.
@@ -90,6 +90,9 @@ class EndpointModel:
         self.batch.add(flight, now)
         self.engine_time.open(flight)
         self.shares.charge(request.team, flight.engine_s, now)
+        if len(self.shares.teams) > 1:
+            for other, extra_s in self.engine_time.overruns(now):
+                self.shares.correct(other.request.team, extra_s, now)
         if self.speed.batches:
             self.interference.protect(flight)
         in_blocks = len(request.prefix_blocks) * PREFIX_BLOCK_BYTES / max(request.prompt_bytes, 1)
@@ -179,6 +182,9 @@ class EndpointModel:
                 (self.kv if kv_is_full else self.slots).saw_queueing(now)
             elif not (kv_is_full or batch.backlog_s(now)):
                 self.slots.saw_queueing_below_peak(running, now)
+
+    def _usable_slots(self) -> float:
+        return min(self.slots.last_limit, self.spec.max_in_flight or inf)
 
     def _learn_capacity(self, flight: Flight, late: bool, now: float) -> bool:
         """Whether a first token shows that the flight queued for a slot or for KV memory.

@@ -5,9 +5,12 @@ that matches the slot or the KV memory that it holds. So it does not depend on t
 tokens are cheap, and the requests of a full engine add up to one second each second.
 """
 
+from collections.abc import Callable, Iterator
+from math import inf
 from typing import NamedTuple
 
 from backends.types import Usage
+from router.policy import tuning
 from router.policy.model.batch import Batch
 from router.policy.model.capacity import CapacityEstimate
 from router.policy.model.speed import SpeedModel
@@ -21,9 +24,10 @@ class _Costs(NamedTuple):
 
 class EngineTime:
     def __init__(
-        self, batch: Batch, speed: SpeedModel, slots: CapacityEstimate, kv: CapacityEstimate
+        self, batch: Batch, speed: SpeedModel, slots: Callable[[], float], kv: CapacityEstimate
     ) -> None:
         self._batch, self._speed, self._slots, self._kv = batch, speed, slots, kv
+        self._check_at = -inf
         self._open: dict[Flight, _Costs] = {}
         # The open flights have taken `_offset_s + _step_s x batch.steps` so far.
         self._offset_s = self._step_s = 0.0
@@ -42,6 +46,20 @@ class EngineTime:
         self._offset_s += prefill_s - step_s * flight.work_before.steps
         self._step_s += step_s
 
+    def overruns(self, now: float) -> Iterator[tuple[Flight, float]]:
+        """Now and then, raise the engine time of answers that have outgrown it. Gives the rises."""
+        if now < self._check_at:
+            return
+        self._check_at = now + tuning.OVERRUN_CHECK_S
+        for flight, (prefill_s, step_s) in self._open.items():
+            steps = self._batch.progress(flight)
+            if prefill_s + step_s * steps > flight.engine_s:
+                steps = min(tuning.OVERRUN_FACTOR * steps, flight.request.limit_tokens)
+                step_s = self._costs(flight.request, flight.input_tokens, 0, steps).step_s
+                extra_s = max(prefill_s + step_s * steps - flight.engine_s, 0.0)
+                flight.engine_s += extra_s
+                yield flight, extra_s
+
     def finish(self, flight: Flight, status: FlightStatus, usage: Usage | None) -> None:
         """Correct the flight's engine time, and give it its part of the busy time.
 
@@ -54,7 +72,7 @@ class EngineTime:
         flight.engine_s = 0.0 if status == "unsent" else self._used_s(flight, usage)
         if not self._open:
             self._offset_s = self._step_s = 0.0
-        if flight.engine_s:
+        if flight.engine_s and (flight.endpoint.is_owned or flight.endpoint.price.hourly):
             others_s = max(self._offset_s + self._step_s * batch.steps, 0.0)
             share = flight.engine_s / (flight.engine_s + others_s)
             flight.busy_s = share * (batch.busy_s - self._billed_s)
@@ -77,6 +95,6 @@ class EngineTime:
             return _Costs(weights.own_prefill * uncached, weights.steps * request.choices)
         prefill_s = uncached * (weights.prefill + weights.attention * (prompt - uncached / 2))
         context = prompt + (steps or request.output_tokens) / 2
-        held_share = max(1 / self._slots.last_limit, context / self._kv.last_limit)
+        held_share = max(1 / self._slots(), context / self._kv.last_limit)
         step_s = weights.sequences + weights.context * context + weights.steps * min(held_share, 1)
         return _Costs(prefill_s, step_s * request.choices)

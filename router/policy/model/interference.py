@@ -63,6 +63,8 @@ class Interference:
         penalty = self._penalty(self._within_share, prefill_s, added_step_s, now, enough)
         if with_all and self._over_share:
             left = enough - penalty
+            # The other teams' prefills will pause them too, and cannot be kept away.
+            prefill_s += tuning.OVER_SHARE_DELAY_S * self._shares.within_load
             penalty += self._penalty(self._over_share, prefill_s, added_step_s, now, left)
         return penalty
 

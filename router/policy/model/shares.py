@@ -1,7 +1,7 @@
 """How much of one backend's engine time each team asks for and gets, and who is over its share.
 
-Amounts are in seconds of engine time, and fade over SHARE_WINDOW_S. So an engine's worth of load
-comes to SHARE_WINDOW_S, and what a team did a minute ago neither counts against it nor for it.
+Amounts are in seconds of engine time, and fade. So an engine's worth of load comes to
+DEMAND_WINDOW_S of demand, and to USE_WINDOW_S of use.
 """
 
 from collections.abc import Iterable, Mapping
@@ -57,11 +57,14 @@ class Team:
     # Its requests that are waiting in the gateway, and their engine time, which does not fade.
     waiting: int = 0
     waiting_s: float = 0.0
-    # The engine time that its other requests asked for, and how much they got.
+    # The engine time that all its requests asked for, and how much they got.
     asked_s: float = 0.0
     served_s: float = 0.0
-    # Counted as served, so that a team that was idle has no claim to catch up.
-    forgone_s: float = 0.0
+    # Added to that, so that a team that goes over its share starts level with the others.
+    levelling_s: float = 0.0
+    # Its demand a moment ago and, as a flood begins, the demand that its rise is heading for.
+    lagging_s: float = 0.0
+    rising_s: float = 0.0
     # When one of its requests last had to wait or to spill.
     denied_at: float = -inf
     # Of its requests in this period of TEAM_MEMORY_S / 2, and in the one before.
@@ -73,19 +76,28 @@ class Team:
 
     def fade(self, now: float) -> None:
         if now > self.updated_at:
-            kept = exp((self.updated_at - now) / tuning.SHARE_WINDOW_S)
-            self.asked_s *= kept
+            self.asked_s *= exp((self.updated_at - now) / tuning.DEMAND_WINDOW_S)
+            kept = exp((self.updated_at - now) / tuning.USE_WINDOW_S)
             self.served_s *= kept
-            self.forgone_s *= kept
+            self.levelling_s *= kept
             self.updated_at = now
 
     @property
+    def own_demand_s(self) -> float:
+        return max(self.waiting_s, self.asked_s)
+
+    @property
     def demand_s(self) -> float:
-        return self.waiting_s + self.asked_s + self.peers.demand_s
+        return max(self.own_demand_s + self.peers.demand_s, self.rising_s)
 
     def served_per_weight_s(self, now: float) -> float:
         self.fade(now)
-        return (self.served_s + self.forgone_s + self.peers.served_s) / self.weight
+        return (self.served_s + self.levelling_s + self.peers.served_s) / self.weight
+
+    def level(self, per_weight_s: float, weight: float, now: float) -> None:
+        """From now it has this weight, and counts as having had this much for each unit of it."""
+        self.weight = weight
+        self.levelling_s += weight * (per_weight_s - self.served_per_weight_s(now))
 
     def was_denied(self, now: float) -> bool:
         return now < self.denied_at + tuning.DENIED_FOR_S
@@ -109,7 +121,6 @@ class Shares:
         # For each unit of weight: what a team can count on, and the demand that is over its share.
         self.assured_s = 0.0
         self._fair_s = inf
-        self._lagging_load = 0.0
         self._update_at = self._rotate_at = self._lagging_at = -inf
         # The teams in the other replicas' reports.
         self._reported: set[str] = set()
@@ -138,8 +149,8 @@ class Shares:
     def update(self, now: float, grown: Team | None = None) -> None:
         """Work out who is over its share: now and then, and at once if `grown` may have become so.
 
-        A share is a weighted max-min share of the capacity. It is also no more than the weight's
-        part of all that is being asked for, so that a flood is seen as it begins.
+        A share is a weighted max-min share of the capacity. Tight budgets keep an engine from
+        reaching that, so a busy one's share is also no more than the weight's part of all demand.
         """
         has_grown = grown and not grown.is_over and self._exceeds_share(grown)
         if now < self._update_at and not has_grown:
@@ -149,14 +160,19 @@ class Shares:
         self._update_at = now + tuning.SHARE_UPDATE_S * (1 + len(teams) / tuning.SHARE_UPDATE_TEAMS)
         for team in teams:
             team.fade(now)
-            team.weight = self.settings.weight(team.name)
+            if (weight := self.settings.weight(team.name)) != team.weight:
+                team.level(team.served_per_weight_s(now), weight, now)
         weight = sum(team.weight for team in teams) or 1.0
         engines = sum(health.limit(now) != 0 for health in self.healths.values())
-        capacity_s = tuning.SHARE_WINDOW_S * max(engines, 1)
+        capacity_s = tuning.DEMAND_WINDOW_S * max(engines, 1)
+        self._watch_for_flood(capacity_s, now)
         demand_s = sum(team.demand_s for team in teams)
-        self._watch_for_flood(demand_s / capacity_s, now)
+        self.is_flooded = demand_s > tuning.FLOOD_FACTOR * capacity_s
         if len(teams) > 1:
-            self._fair_s = min(demand_s / weight, _max_min_s(teams, capacity_s))
+            wanted_s = max(demand_s, tuning.ASSURED_SHARE * capacity_s)
+            self._fair_s = min(wanted_s / weight, _max_min_s(teams, capacity_s))
+        elif self.is_flooded and len(self.settings.team_weights) > 1:
+            self._fair_s = capacity_s / weight  # It is alone, but another team may come.
         else:
             self._fair_s = inf
 
@@ -164,7 +180,7 @@ class Shares:
         self.within_load = (demand_s - sum(team.demand_s for team in over)) / capacity_s
         over_weight = sum(team.weight for team in over) or 1.0
         share = max(1 / weight, (tuning.ASSURED_LOAD_SHARE - self.within_load) / over_weight)
-        self.assured_s = tuning.ASSURED_SHARE * share * capacity_s
+        self.assured_s = tuning.ASSURED_SHARE * share * tuning.USE_WINDOW_S * max(engines, 1)
         self._mark_over(over, now)
         wanting = (team for team in over if team.was_denied(now) or team.peers.wants_more)
         self.next_in_turn = nsmallest(2, wanting, key=lambda team: team.served_per_weight_s(now))
@@ -179,7 +195,7 @@ class Shares:
         for team in nlargest(tuning.MAX_REPORTED_TEAMS, own, key=attrgetter("demand_s")):
             team.fade(now)
             reports[team.name] = TeamReport(
-                max(team.waiting_s + team.asked_s, 0.0),
+                team.own_demand_s,
                 team.served_s,
                 team.was_denied(now),
                 team.needs.merged(team.earlier_needs),
@@ -204,27 +220,40 @@ class Shares:
                 self.teams[name] = Team(name, self.settings.weight(name), now)
             self.teams[name].peers = total
 
-    def _watch_for_flood(self, load: float, now: float) -> None:
-        """The load is an average, so a flood shows sooner in how fast it is rising."""
-        kept = exp((self._lagging_at - now) / tuning.FLOOD_ONSET_S)
-        self._lagging_load, self._lagging_at = load + kept * (self._lagging_load - load), now
-        rise = (load - self._lagging_load) * tuning.SHARE_WINDOW_S / tuning.FLOOD_ONSET_S
-        self.is_flooded = load > tuning.FLOOD_FACTOR or rise > tuning.FLOOD_FACTOR
+    def _watch_for_flood(self, capacity_s: float, now: float) -> None:
+        """Demand is an average, so a flood shows sooner in how fast it is rising."""
+        kept, self._lagging_at = exp((self._lagging_at - now) / tuning.FLOOD_ONSET_S), now
+        teams = self.teams.values()
+        for team in teams:
+            demand_s = team.own_demand_s + team.peers.demand_s
+            rise_s = kept * (demand_s - team.lagging_s)
+            team.lagging_s = demand_s - rise_s
+            team.rising_s = rise_s * tuning.DEMAND_WINDOW_S / tuning.FLOOD_ONSET_S
+        total_s = sum(team.rising_s for team in teams)
+        is_onset = total_s > tuning.FLOOD_FACTOR * capacity_s
+        for team in teams:
+            # A light team's chance arrivals are no part of the flood.
+            if not is_onset or team.rising_s < total_s / len(teams) / 2:
+                team.rising_s = 0.0
 
     def _exceeds_share(self, team: Team) -> bool:
+        share_s = team.weight * self._fair_s
+        used_engines = (team.served_s + team.peers.served_s) / tuning.USE_WINDOW_S
+        if used_engines > share_s / tuning.DEMAND_WINDOW_S:
+            return team.demand_s > share_s  # It has had more for too long for that to be a burst.
         burst_s = tuning.SHARE_BURST_S / 2 if team.is_over else tuning.SHARE_BURST_S
-        return team.demand_s > team.weight * self._fair_s + burst_s
+        return team.demand_s > share_s + burst_s
 
     def _mark_over(self, over: list[Team], now: float) -> None:
         names = frozenset(team.name for team in over)
         if names == self.over:
             return
-        # A team that has just gone over starts level with the others, so idleness earns no credit.
+        # Idleness earns no credit, and using what others left is no debt.
         least_s = min((it.served_per_weight_s(now) for it in over if it.is_over), default=0.0)
+        level_s = max(least_s, self.assured_s)
         for team in over:
-            behind_s = max(least_s, self.assured_s) - team.served_per_weight_s(now)
-            if behind_s > 0 and not team.is_over:
-                team.forgone_s += behind_s * team.weight
+            if not team.is_over:
+                team.level(level_s, team.weight, now)
         for team in self.teams.values():
             team.is_over = team.name in names
         self.over = names
