@@ -102,6 +102,8 @@ SHARE_BURST_S = 1.0
 # The part of its share that a team gets whatever the others' budgets. An engine's TPOT soars as it
 # nears full load, so a whole share for one team would leave the others no tight budget at all.
 ASSURED_SHARE = 0.7
+# After having more than that, a team is due its assured part again within this time.
+MAX_SHUT_OUT_S = 10.0
 # However many light teams there are, they keep an engine no emptier than this.
 ASSURED_LOAD_SHARE = 0.5
 # Demand of this multiple of the capacity is a flood. Its rise is measured over this long.

@@ -303,7 +303,7 @@ class Candidate:
 
 
 class TeamShare(NamedTuple):
-    """One team on one owned backend, over the last few seconds and all replicas of the gateway."""
+    """One team on one owned backend, over the last minute and all replicas of the gateway."""
 
     team: str
     backend: str

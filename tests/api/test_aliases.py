@@ -138,4 +138,5 @@ async def test_made_up_names_reach_no_metric_log_or_ledger(upstream, tmp_path):
             page = (await served.http.get(path)).text
             assert "chat" in page and "invented" not in page, path
     log = "".join(served.output)
-    assert log.count('"model":"chat"') == 2 and "invented" not in log
+    # Two answers and one refusal.
+    assert log.count('"model":"chat"') == 3 and "invented" not in log

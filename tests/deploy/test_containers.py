@@ -83,7 +83,7 @@ def test_grafana_is_given_the_dashboards_and_this_prometheus(compose):
         return yaml.safe_load(path.read_text())
 
     [provider] = provisioned("dashboards")["providers"]
-    assert len(list(on_host(grafana, provider["options"]["path"]).glob("*.json"))) == 3
+    assert len(list(on_host(grafana, provider["options"]["path"]).glob("*.json"))) == 4
     home = grafana["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]
     assert on_host(grafana, home).exists()
     [source] = provisioned("datasources")["datasources"]

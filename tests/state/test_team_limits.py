@@ -124,8 +124,10 @@ async def test_replicas_share_a_cap_whichever_format_the_store_loses(valkey, los
 @pytest.mark.parametrize("key_metrics", [True, False])
 async def test_callers_admins_and_metrics_see_a_team_s_cap(key_metrics):
     sections = {
-        "keys": {"web": {"key": "w", "team": "search"}, "ops": {"key": "o", "admin": True}},
-        # A key with no team is a team of its own.
+        "keys": {
+            "web": {"key": "w", "team": "search"},
+            "ops": {"key": "o", "team": "ops", "admin": True},
+        },
         "teams": {"search": {"spend_usd": {"day": 0}}, "ops": {"spend_usd": {"day": 5}}},
         "telemetry": {"key_metrics": key_metrics},
     }

@@ -182,6 +182,7 @@ class Shares:
         share = max(1 / weight, (tuning.ASSURED_LOAD_SHARE - self.within_load) / over_weight)
         self.assured_s = tuning.ASSURED_SHARE * share * tuning.USE_WINDOW_S * max(engines, 1)
         self._mark_over(over, now)
+        self._forgive(over, now)
         wanting = (team for team in over if team.was_denied(now) or team.peers.wants_more)
         self.next_in_turn = nsmallest(2, wanting, key=lambda team: team.served_per_weight_s(now))
         within = [team for team in teams if not team.is_over] if over else []
@@ -257,6 +258,13 @@ class Shares:
         for team in self.teams.values():
             team.is_over = team.name in names
         self.over = names
+
+    def _forgive(self, over: list[Team], now: float) -> None:
+        """What all these teams had beyond their assured part must not shut them out for long."""
+        least_s = min((team.served_per_weight_s(now) for team in over), default=0.0)
+        excess_s = least_s - self.assured_s * exp(tuning.MAX_SHUT_OUT_S / tuning.USE_WINDOW_S)
+        for team in over if excess_s > 0 else ():
+            team.levelling_s -= team.weight * excess_s
 
     def _forget(self, now: float) -> None:
         if now < self._rotate_at:

@@ -56,7 +56,7 @@ function draw({ data, total }) {
   render(
     $("periods"),
     `Budgets (last ${period(status.window_s)}) and spend (since start-up, ${period(status.uptime_s)}) `,
-    "are this replica's. Shares (last few seconds) and caps (UTC day or month) cover all replicas.",
+    "are this replica's. Shares (last minute) and caps (UTC day or month) cover all replicas.",
   );
   render(
     $("callers"),
