@@ -71,7 +71,7 @@ def work_done(run, from_s, until_s, gpu=GPU):
 
 @dataclass(frozen=True)
 class Flood:
-    """Team `web` is within its share. From `from_s` on, team `flood` asks for five GPUs' worth."""
+    """Team `web` is within its share. From `from_s` on, a flood asks for five GPUs' worth."""
 
     budgets: str
     web_budgets: str = "interactive"
@@ -80,6 +80,8 @@ class Flood:
     gpu: SimBackend = GPU
     from_s: float = 30.0
     until_s: float = 210.0
+    # The flood's keys, each a team of its own.
+    keys: int = 1
 
     def web(self, seed):
         return team_traffic(
@@ -91,6 +93,7 @@ class Flood:
         flood = team_traffic(
             "flood", FLOOD_FACTOR, self.budgets, seed, *period, self.sizes, self.gpu
         )
+        flood = [replace(it, team=f"flood-{n % self.keys}") for n, it in enumerate(flood)]
         return together(self.web(seed), flood)
 
     def scored(self, run):
@@ -157,6 +160,8 @@ FLOODS = {
     "Latency of an hour": Flood("latency_ms:3600000"),
     "`batch`, long prompts": Flood("batch", sizes=(4000, 50)),
     "`batch`, long answers": Flood("batch", sizes=(200, 1500)),
+    "`batch`, very long answers": Flood("batch", sizes=(100, 3000)),
+    "`standard`, from 5 keys": Flood("standard", keys=5),
     "`standard`, on 16 slots": Flood("standard", gpu=_FEW_SLOTS),
     "`standard`; `web` sends the reference mix": Flood("standard", "reference"),
     "`standard`; `web` takes 35% of the GPU": Flood("standard", web_load=0.35),
@@ -166,6 +171,7 @@ BACKLOGS = {
     "Both `batch`": Backlogs(("batch", "batch")),
     "Both `standard`": Backlogs(("standard", "standard")),
     "`batch` and `realtime`": Backlogs(("batch", "realtime")),
+    "`interactive` and `batch`": Backlogs(("interactive", "batch")),
     "Both `batch`, one with long answers": Backlogs(("batch", "batch"), (200, 1000)),
     "Both `standard`, on 16 slots": Backlogs(("standard", "standard"), gpu=_FEW_SLOTS),
     "Both `standard`, with Groq": Backlogs(("standard", "standard"), spills=True),

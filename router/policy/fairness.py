@@ -34,8 +34,8 @@ def why_over_share(
     if forecast.queue_s or backlog_s > tuning.HEADROOM_BACKLOG_S:
         return "its team is over its share, and may not queue in the engine"
     if not needs:
-        return None
-    if is_starved and not backlog_s:
+        has_headroom = _leaves_room(endpoint, forecast, 0, Needs(), now)
+    elif is_starved and not backlog_s:
         # One prefill at a time, so that the others never wait behind more.
         has_headroom = _leaves_room(endpoint, forecast, 1, needs, now)
     else:
@@ -88,8 +88,7 @@ def _leaves_room(
     if endpoint.in_flight + batch.peers.sequences + 1 + min(spare, limit / 2) > limit:
         return False
     kv_tokens = forecast.tokens + max(endpoint.kv_gauge_tokens(now) - batch.tokens, 0)
-    # The running answers may grow again by as much as they have so far.
-    kv_tokens *= 1 + batch.written_share
+    kv_tokens *= 1 + batch.written_share * (tuning.HEADROOM_GROWTH if spare else tuning.KV_GROWTH)
     has_kv = endpoint.kv.has_room(kv_tokens, spare * needs.kv_tokens, now)
     return has_kv and endpoint.slots.has_room(forecast.sequences, spare, now)
 

@@ -132,6 +132,9 @@ HEADROOM_LATENCY_WAIT_SHARE, HEADROOM_ANSWER_FACTOR = 0.15, 2.0
 HEADROOM_DELAY_S, HEADROOM_SCORE = 0.3, 0.3
 # The chance that their request finds no slot or KV memory free.
 HEADROOM_RISK = 0.01
+# KV memory is left for running answers to grow by this much of their length: beside such teams,
+# and with none, where only preemptions are at stake.
+HEADROOM_GROWTH, KV_GROWTH = 1.0, 0.4
 # Whatever their budgets, and even before any has come, no more prefill than this is sent ahead.
 HEADROOM_BACKLOG_S = 1.0
 # They do not give way, so the others' requests keep this much slack for each unit of their load.

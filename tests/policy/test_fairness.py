@@ -62,12 +62,8 @@ def test_backlogged_teams_get_engine_time_by_weight_and_none_is_lost(budgets, sp
 
 
 def test_a_flood_from_several_keys_is_seen_as_it_begins():
-    flood = Flood("standard", until_s=70)
-    workload = [
-        replace(it, team=f"flood-{number % 3}") if it.team == "flood" else it
-        for number, it in enumerate(flood.both(0))
-    ]
-    assert flood.scored(serve(workload, (GPU,), 0)).met_share >= 0.95
+    met_share, _ = Flood("standard", keys=3, until_s=70).without_spill(0)
+    assert met_share >= 0.95
 
 
 def test_a_team_that_comes_during_a_flood_finds_no_queue_in_the_engine():
