@@ -88,7 +88,11 @@ def _leaves_room(
     if endpoint.in_flight + batch.peers.sequences + 1 + min(spare, limit / 2) > limit:
         return False
     kv_tokens = forecast.tokens + max(endpoint.kv_gauge_tokens(now) - batch.tokens, 0)
-    kv_tokens *= 1 + batch.written_share * (tuning.HEADROOM_GROWTH if spare else tuning.KV_GROWTH)
+    endpoint.long_answers.check(now)
+    kv_tokens += max(
+        tuning.HEADROOM_GROWTH_SHARE * batch.written_share * kv_tokens,
+        endpoint.long_answers.growth_tokens * batch.sequences / max(batch.own, 1),
+    )
     has_kv = endpoint.kv.has_room(kv_tokens, spare * needs.kv_tokens, now)
     return has_kv and endpoint.slots.has_room(forecast.sequences, spare, now)
 

@@ -93,9 +93,12 @@ REROUTE_AFTER_BUG_S = 0.1
 DEMAND_WINDOW_S = 10.0
 # Use fades over this long. It must span several answers, or turns would favour long ones.
 USE_WINDOW_S = 60.0
-# Running answers are checked this often. One that has outgrown its charge is charged for this
-# multiple of its length so far.
-OVERRUN_CHECK_S, OVERRUN_FACTOR = 1.0, 1.5
+# Running answers are checked this often. One is overlong at this multiple of its prediction.
+LONG_ANSWERS_CHECK_S, OVERLONG_FACTOR = 0.5, 1.5
+# A team's answers are expected to reach at most this multiple of their mean length so far.
+MAX_FURTHER_GROWTH_FACTOR = 10
+# Answers do not all end together, so at their fullest they hold this much of their final lengths.
+PEAK_LENGTH_SHARE = 0.95
 # A team is over its share once it has asked for this much engine time beyond it, and until that
 # has halved. Chance arrivals stay below it, and so much prefill at once fits an `interactive` TTFT.
 SHARE_BURST_S = 1.0
@@ -132,9 +135,8 @@ HEADROOM_LATENCY_WAIT_SHARE, HEADROOM_ANSWER_FACTOR = 0.15, 2.0
 HEADROOM_DELAY_S, HEADROOM_SCORE = 0.3, 0.3
 # The chance that their request finds no slot or KV memory free.
 HEADROOM_RISK = 0.01
-# KV memory is left for running answers to grow by this much of their length: beside such teams,
-# and with none, where only preemptions are at stake.
-HEADROOM_GROWTH, KV_GROWTH = 1.0, 0.4
+# KV memory is left for running answers to grow by at least this much of their length.
+HEADROOM_GROWTH_SHARE = 0.4
 # Whatever their budgets, and even before any has come, no more prefill than this is sent ahead.
 HEADROOM_BACKLOG_S = 1.0
 # They do not give way, so the others' requests keep this much slack for each unit of their load.

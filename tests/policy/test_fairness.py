@@ -35,6 +35,7 @@ ONE_AT_A_TIME = replace(OWNED, max_in_flight=1)
         (Flood("ttft_ms:20", sizes=LONG, until_s=90), 1),
         (Flood("standard", sizes=LONG, until_s=90), 3),
         (Flood("standard", gpu=FEW_SLOTS), 1),
+        (Flood("batch", sizes=(100, 3000), until_s=120), 1),
     ],
 )
 def test_a_team_within_its_share_meets_its_budgets_beside_a_flood(flood, gateways):
@@ -155,7 +156,7 @@ def test_room_is_kept_under_max_in_flight():
 
 
 def test_an_answer_that_outgrows_its_prediction_is_charged_while_it_runs():
-    desk = Desk(OWNED)
+    desk = Desk(OWNED, team_weights={"essays": 1, "web": 1})
     flight = desk.route(team="essays", max_tokens=None).flight
     predicted_s = flight.engine_s
     for _ in range(3000):

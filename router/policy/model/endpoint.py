@@ -8,6 +8,7 @@ from router.policy.model.batch import Batch
 from router.policy.model.capacity import CapacityEstimate
 from router.policy.model.engine_time import EngineTime
 from router.policy.model.interference import Interference
+from router.policy.model.long_answers import LongAnswers
 from router.policy.model.prefix_cache import PrefixCacheModel
 from router.policy.model.quota import QuotaModel
 from router.policy.model.shares import Shares
@@ -36,6 +37,7 @@ class EndpointModel:
         self.slots = CapacityEstimate(tuning.ASSUMED_SEQUENCES)
         self.kv = CapacityEstimate(tuning.ASSUMED_KV_TOKENS)
         self.engine_time = EngineTime(self.batch, self.speed, self._usable_slots, self.kv)
+        self.long_answers = LongAnswers(self.batch, self.engine_time, shares)
         self.quota = QuotaModel()
         self.in_flight = 0
         # For round robin: among equal scores, the lowest turn is next.
@@ -90,9 +92,8 @@ class EndpointModel:
         self.batch.add(flight, now)
         self.engine_time.open(flight)
         self.shares.charge(request.team, flight.engine_s, now)
-        if len(self.shares.teams) > 1:
-            for other, extra_s in self.engine_time.overruns(now):
-                self.shares.correct(other.request.team, extra_s, now)
+        if self.speed.batches and len(self.shares.settings.team_weights) > 1:
+            self.long_answers.check(now)
         if self.speed.batches:
             self.interference.protect(flight)
         in_blocks = len(request.prefix_blocks) * PREFIX_BLOCK_BYTES / max(request.prompt_bytes, 1)
@@ -141,6 +142,7 @@ class EndpointModel:
             self.engine_time.finish(flight, status, usage)
             self.shares.correct(flight.request.team, flight.engine_s - predicted_s, now)
             if status == "completed":
+                self.long_answers.note_end(flight)
                 self._learn_from_answer(flight, usage, now)
             elif status == "unsent":
                 self.quota.give_back(flight, now)

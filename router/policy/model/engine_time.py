@@ -5,12 +5,10 @@ that matches the slot or the KV memory that it holds. So it does not depend on t
 tokens are cheap, and the requests of a full engine add up to one second each second.
 """
 
-from collections.abc import Callable, Iterator
-from math import inf
+from collections.abc import Callable
 from typing import NamedTuple
 
 from backends.types import Usage
-from router.policy import tuning
 from router.policy.model.batch import Batch
 from router.policy.model.capacity import CapacityEstimate
 from router.policy.model.speed import SpeedModel
@@ -27,8 +25,8 @@ class EngineTime:
         self, batch: Batch, speed: SpeedModel, slots: Callable[[], float], kv: CapacityEstimate
     ) -> None:
         self._batch, self._speed, self._slots, self._kv = batch, speed, slots, kv
-        self._check_at = -inf
-        self._open: dict[Flight, _Costs] = {}
+        # Those that are open.
+        self.flights: dict[Flight, _Costs] = {}
         # The open flights have taken `_offset_s + _step_s x batch.steps` so far.
         self._offset_s = self._step_s = 0.0
         # How much of `batch.busy_s` has been given to flights.
@@ -41,24 +39,15 @@ class EngineTime:
     def open(self, flight: Flight) -> None:
         request = flight.request
         costs = self._costs(request, flight.input_tokens, flight.forecast.uncached_tokens)
-        prefill_s, step_s = self._open[flight] = costs
+        prefill_s, step_s = self.flights[flight] = costs
         flight.engine_s = prefill_s + step_s * request.output_tokens
         self._offset_s += prefill_s - step_s * flight.work_before.steps
         self._step_s += step_s
 
-    def overruns(self, now: float) -> Iterator[tuple[Flight, float]]:
-        """Now and then, raise the engine time of answers that have outgrown it. Gives the rises."""
-        if now < self._check_at:
-            return
-        self._check_at = now + tuning.OVERRUN_CHECK_S
-        for flight, (prefill_s, step_s) in self._open.items():
-            steps = self._batch.progress(flight)
-            if prefill_s + step_s * steps > flight.engine_s:
-                steps = min(tuning.OVERRUN_FACTOR * steps, flight.request.limit_tokens)
-                step_s = self._costs(flight.request, flight.input_tokens, 0, steps).step_s
-                extra_s = max(prefill_s + step_s * steps - flight.engine_s, 0.0)
-                flight.engine_s += extra_s
-                yield flight, extra_s
+    def at_length_s(self, flight: Flight, steps: float) -> float:
+        """An open flight's engine time, if its answer is this long."""
+        step_s = self._costs(flight.request, flight.input_tokens, 0, steps).step_s
+        return self.flights[flight].prefill_s + step_s * steps
 
     def finish(self, flight: Flight, status: FlightStatus, usage: Usage | None) -> None:
         """Correct the flight's engine time, and give it its part of the busy time.
@@ -66,11 +55,11 @@ class EngineTime:
         Busy time is divided in proportion to engine time so far. The last flight to end takes
         what is left, so the parts add up to the whole however wrong the speeds are.
         """
-        batch, (prefill_s, step_s) = self._batch, self._open.pop(flight)
+        batch, (prefill_s, step_s) = self._batch, self.flights.pop(flight)
         self._offset_s -= prefill_s - step_s * flight.work_before.steps
         self._step_s -= step_s
         flight.engine_s = 0.0 if status == "unsent" else self._used_s(flight, usage)
-        if not self._open:
+        if not self.flights:
             self._offset_s = self._step_s = 0.0
         if flight.engine_s and (flight.endpoint.is_owned or flight.endpoint.price.hourly):
             others_s = max(self._offset_s + self._step_s * batch.steps, 0.0)

@@ -65,6 +65,9 @@ class Team:
     # Its demand a moment ago and, as a flood begins, the demand that its rise is heading for.
     lagging_s: float = 0.0
     rising_s: float = 0.0
+    # Its answers that have ended, and their tokens. They fade as use does.
+    answers: float = 0.0
+    answer_tokens: float = 0.0
     # When one of its requests last had to wait or to spill.
     denied_at: float = -inf
     # Of its requests in this period of TEAM_MEMORY_S / 2, and in the one before.
@@ -80,6 +83,8 @@ class Team:
             kept = exp((self.updated_at - now) / tuning.USE_WINDOW_S)
             self.served_s *= kept
             self.levelling_s *= kept
+            self.answers *= kept
+            self.answer_tokens *= kept
             self.updated_at = now
 
     @property
