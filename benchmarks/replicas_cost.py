@@ -16,6 +16,7 @@ import uvloop
 
 from backends.types import Price
 from router.config.routing import RoutingConfig
+from router.fleet.health import Health
 from router.policy.policy import Policy
 from router.policy.types import Flight
 from router.record import RequestRecord
@@ -70,7 +71,7 @@ def busy_policy(endpoints):
     policy = Policy(RoutingConfig().settings(), Random(0))
     for number in range(endpoints):
         name = f"gpu-{number}"
-        policy.add(replace(SPEC, name=name, backend=name, kind="vllm", price=Price()))
+        policy.add(replace(SPEC, name=name, backend=name, kind="vllm", price=Price()), Health())
     for number in range(endpoints):
         policy.route(replace(request_for(), backends=[f"gpu-{number}"]), 0.0)
     return policy
