@@ -65,11 +65,11 @@ def kube_api(directory):
         yield kubectl
 
 
-def define_kind(kubectl, group, kind):
+def define_kind(kubectl, group, kind, version="v1"):
     """Makes a custom kind known. Only its metadata is checked: its `spec` may hold anything."""
     plural = f"{kind.lower()}s"
     schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-    version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
+    only = {"name": version, "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
     definition = {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
@@ -78,11 +78,23 @@ def define_kind(kubectl, group, kind):
             "group": group,
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": plural},
-            "versions": [version],
+            "versions": [only],
         },
     }
     run(*kubectl, "create", "--validate=false", "--filename=-", input=json.dumps(definition))
     run(*kubectl, "wait", "--for=condition=Established", f"crd/{plural}.{group}")
+
+
+def helm_for(kubectl):
+    """The start of a helm command that reaches the same server."""
+    given = dict(flag.split("=", 1) for flag in kubectl[1:])
+    return [
+        "helm",
+        f"--kubeconfig={given['--kubeconfig']}",
+        f"--kube-apiserver={given['--server']}",
+        f"--kube-ca-file={given['--certificate-authority']}",
+        f"--kube-token={given['--token']}",
+    ]
 
 
 def _free_ports(count):

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import tomllib
 from functools import cache
 
@@ -9,7 +10,7 @@ import pytest
 import yaml
 
 from router.config.load import load_config
-from tests.deploy.kube_api import define_kind, kube_api
+from tests.deploy.kube_api import define_kind, helm_for, kube_api
 from tests.deploy.support import DEPLOY, ROOT, attempt, needs, run
 from tests.support.prometheus import needs_prometheus
 
@@ -33,6 +34,13 @@ EVERY_OPTION = (
     "--set=podLabels.a=b,podAnnotations.a=b,nodeSelector.a=b,tolerations[0].operator=Exists",
     "--set=disruptionBudget.maxUnavailable=25%,config.server.drain_s=0.5",
 )
+KEDA = (
+    "--set=vllm.gpu.autoscaling.enabled=true,vllm.gpu.autoscaling.maxReplicas=8",
+    "--set=keda.prometheusUrl=http://prometheus.monitoring.svc:9090",
+)
+KEDA_CRD = os.environ.get("KEDA_CRD")
+
+needs_api_server = needs("kubectl", "kube-apiserver", "etcd", "openssl")
 
 
 @cache
@@ -67,6 +75,11 @@ def kubectl(tmp_path_factory):
     with kube_api(tmp_path_factory.mktemp("kube")) as command:
         for kind in ("ServiceMonitor", "PrometheusRule"):
             define_kind(command, "monitoring.coreos.com", kind)
+        if KEDA_CRD:
+            run(*command, "create", f"--filename={KEDA_CRD}")
+            run(*command, "wait", "--for=condition=Established", "crd/scaledobjects.keda.sh")
+        else:
+            define_kind(command, "keda.sh", "ScaledObject", "v1alpha1")
         run(*command, "create", "namespace", "llm")
         yield command
 
@@ -81,7 +94,7 @@ def test_the_chart_deploys_this_version():
     assert pod(SINGLE)["spec"]["containers"][0]["image"] == f"latency-router:{project['version']}"
 
 
-@needs("kubectl", "kube-apiserver", "etcd", "openssl")
+@needs_api_server
 @pytest.mark.parametrize(
     ("flags", "pod_security"),
     [
@@ -98,6 +111,43 @@ def test_a_real_api_server_accepts_every_object(kubectl, flags, pod_security):
     strictly = ("--dry-run=server", "--validate=strict", "--warnings-as-errors")
     accepted = run(*kubectl, "apply", *strictly, "--filename=-", input=render(*flags))
     assert accepted.count("created (server dry run)") == render(*flags).count("\nkind: ")
+
+
+@needs_api_server
+@pytest.mark.skipif(not KEDA_CRD, reason="needs KEDA_CRD: the path of KEDA's ScaledObject CRD")
+def test_kedas_schema_accepts_the_scaled_objects(kubectl):
+    scaled = render(
+        GKE,
+        *KEDA,
+        '--set-json=vllm.tpu.autoscaling={"enabled": true, "minReplicas": 0, "maxReplicas": 2}',
+        "--set=keda.metadata.unsafeSsl=true,keda.authenticationRef.name=prometheus",
+        "--show-only=templates/keda.yaml",
+    )
+    apply = (*kubectl, "apply", "--dry-run=server", "--validate=strict", "--filename=-")
+    assert run(*apply, input=scaled).count("created (server dry run)") == 2
+    misspelt = scaled.replace("scaleDown", "scaledown")
+    assert "unknown field" in attempt(*apply, input=misspelt).stderr
+
+
+@needs_api_server
+@pytest.mark.parametrize("from_the_start", [True, False], ids=["scaled", "fixed at first"])
+def test_an_upgrade_keeps_the_count_that_keda_chose(kubectl, from_the_start):
+    namespace = f"--namespace={'scaled' if from_the_start else 'fixed'}"
+    helm = (*helm_for(kubectl), namespace)
+    release = ("prod", CHART, GKE, "--set=monitoring.dashboards.enabled=false")
+    engine = (namespace, f"deployment/{NAME}-gpu")
+
+    def count_after(*command):
+        run(*helm, *command)
+        return int(run(*kubectl, "get", *engine, "--output=jsonpath={.spec.replicas}"))
+
+    run(*helm, "install", *release, "--create-namespace", *(KEDA if from_the_start else ()))
+    if not from_the_start:
+        assert count_after("upgrade", *release, *KEDA) == 2
+    run(*kubectl, "scale", *engine, "--replicas=5")
+    assert count_after("upgrade", *release, *KEDA, "--set=vllm.gpu.image=vllm:next") == 5
+    if from_the_start:
+        assert count_after("rollback", "prod") == 5
 
 
 def test_the_rendered_config_loads_with_its_secrets(config_of):

@@ -87,6 +87,18 @@ monitoring:
     enabled: false
     labels: {grafana_dashboard: "1"}
 
+# Where KEDA reads the gateway's advice, for vllm.NAME.autoscaling. Install KEDA yourself.
+keda:
+  # With its namespace, as KEDA calls it from its own: http://prometheus-operated.monitoring.svc:9090
+  prometheusUrl: ""
+  # Label matchers for this release's gateway pods, such as `job="gateway", cluster="eu"`.
+  # The ServiceMonitor's job if empty.
+  selector: ""
+  # More settings of KEDA's Prometheus scaler, such as authModes or customHeaders.
+  metadata: {}
+  # A TriggerAuthentication of your own, as {name: NAME}.
+  authenticationRef: {}
+
 # vLLM servers. Each entry that is enabled becomes the backend of that name, with its pods followed
 # through DNS. Give its price, and anything else, under config.backends.NAME.
 vllm:
@@ -100,6 +112,16 @@ vllm:
     args: [--tensor-parallel-size=2]
     env: {}
     replicas: 1
+    # KEDA follows the gateway's advice, in place of `replicas`. It needs `keda` below, and
+    # config.backends.NAME.price.hourly.
+    autoscaling:
+      enabled: false
+      # 0 needs another backend, which serves while this one starts.
+      minReplicas: 1
+      # Has no default, as it bounds your bill.
+      # maxReplicas: 8
+      # How long a new pod usually takes to serve, with its node and its weights.
+      startupSeconds: 300
     # A model with 120b in its name also requests cpu: 8, memory: 64Gi and ephemeral-storage: 100Gi
     # (10Gi with a cacheClaim). A request or a limit given here replaces that one.
     resources:
@@ -118,6 +140,7 @@ vllm:
     args: [--tensor-parallel-size=8]
     env: {VLLM_XLA_CACHE_PATH: /root/.cache/xla}
     replicas: 1
+    autoscaling: {enabled: false, minReplicas: 1, startupSeconds: 300}
     resources:
       limits: {google.com/tpu: 8}
     # One GKE host with eight v6e chips.

@@ -43,13 +43,27 @@ labels:
 {{- if and .Values.persistence.enabled (not (include "router.sharedState" .)) }}true{{ end -}}
 {{- end }}
 
+{{/* Takes a vLLM entry, and gives its backend's `scale`. Empty unless KEDA scales it. */}}
+{{- define "router.scale" -}}
+{{- $given := .autoscaling | default dict -}}
+{{- if and .enabled $given.enabled -}}
+min: {{ dig "minReplicas" 1 $given | int }}
+max: {{ int $given.maxReplicas }}
+startup_s: {{ dig "startupSeconds" 300 $given | int }}
+{{- end -}}
+{{- end }}
+
 {{/* The config, with a backend for each vLLM entry. What the user wrote wins. */}}
 {{- define "router.config" -}}
 {{- $backends := dict -}}
 {{- range $name, $engine := .Values.vllm -}}
   {{- if $engine.enabled -}}
     {{- $url := printf "http://%s-%s.%s.svc:8000" (include "router.name" $) $name $.Release.Namespace -}}
-    {{- $_ := set $backends $name (dict "kind" $engine.kind "url" $url "dns" true "model" $engine.model) -}}
+    {{- $backend := dict "kind" $engine.kind "url" $url "dns" true "model" $engine.model -}}
+    {{- with include "router.scale" $engine | fromYaml -}}
+      {{- $_ := set $backend "scale" . -}}
+    {{- end -}}
+    {{- $_ := set $backends $name $backend -}}
   {{- end -}}
 {{- end -}}
 {{- mustMergeOverwrite (dict "backends" $backends) (deepCopy .Values.config) | toYaml -}}

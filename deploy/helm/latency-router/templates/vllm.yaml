@@ -7,13 +7,29 @@
 {{- $metadata := include "router.metadata" (dict "root" $ "suffix" $name "component" $component) }}
 {{- $selector := printf "%s\napp.kubernetes.io/component: %s" (include "router.release" $) $component }}
 {{- $startupMinutes := $engine.startupMinutes | default 30 }}
+{{- /*
+A Deployment that KEDA scales names no count, so that an upgrade or a rollback leaves KEDA's alone.
+But taking a count away resets it to 1, so one that began with a count repeats its live one.
+*/}}
+{{- $replicas := $engine.replicas }}
+{{- $uncounted := false }}
+{{- if include "router.scale" $engine }}
+  {{- $live := lookup "apps/v1" "Deployment" $.Release.Namespace (fromYaml $metadata).name }}
+  {{- $uncounted = or (not $live) (dig "metadata" "annotations" "latency-router/replicas" "" $live) }}
+  {{- $replicas = dig "spec" "replicas" 1 $live }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- $metadata | nindent 2 }}
+  {{- if $uncounted }}
+  annotations: {latency-router/replicas: left-to-keda}
+  {{- end }}
 spec:
-  replicas: {{ int $engine.replicas }}
+  {{- if not $uncounted }}
+  replicas: {{ int $replicas }}
+  {{- end }}
   progressDeadlineSeconds: {{ add (mul $startupMinutes 60) 600 }}
   strategy:
     # There is seldom a spare accelerator for an extra pod.
