@@ -13,6 +13,7 @@ from router.lab.errors import LabError
 SERVER = "Server"
 TRAFFIC = "Traffic"
 OUTPUT = "Output"
+FLEET = "Your own fleet"
 
 
 def positive(value: float | None) -> float | None:
@@ -73,7 +74,8 @@ Trace = Annotated[
     typer.Option(
         "--trace",
         metavar="FILE",
-        help="An Azure, Mooncake, BurstGPT or WEKA trace, CSV, JSON Lines, or the gateway's log.",
+        help="An Azure, Mooncake, BurstGPT or WEKA trace, CSV, JSON Lines, "
+        "or the log of the gateway or of LiteLLM.",
         rich_help_panel=TRAFFIC,
     ),
 ]
@@ -133,13 +135,22 @@ PromptAllowance = Annotated[
 Seed = Annotated[
     int, typer.Option("--seed", help="Seed of everything drawn at random.", rich_help_panel=TRAFFIC)
 ]
+Replicas = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--replicas",
+        metavar="BACKEND=N",
+        help="How many replicas a backend of --config has. By default one for each URL.",
+        rich_help_panel=FLEET,
+    ),
+]
 Json = Annotated[
     bool, typer.Option("--json", help="Print JSON in place of tables.", rich_help_panel=OUTPUT)
 ]
 Out = Annotated[
     Path | None,
     typer.Option(
-        "--out", metavar="REPORT.html", help="Also write a page with plots.", rich_help_panel=OUTPUT
+        "--out", metavar="REPORT.html", help="Also write it as a page.", rich_help_panel=OUTPUT
     ),
 ]
 

@@ -1,9 +1,11 @@
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from router.cli.lab_options import (
+    FLEET,
     OUTPUT,
     TRAFFIC,
     Budgets,
@@ -11,6 +13,7 @@ from router.cli.lab_options import (
     Json,
     Out,
     PromptAllowance,
+    Replicas,
     Seed,
     Speed,
     Trace,
@@ -85,10 +88,17 @@ def plan(
         list[Path] | None, _choice("FILE", "More options, such as those that profile writes.")
     ] = None,
     config: Annotated[
-        Path | None, _choice("FILE", "Add this gateway's backends, at the speeds it has learned.")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Show this gateway's fleet as it is today, and add its backends to the options.",
+            rich_help_panel=FLEET,
+        ),
     ] = None,
+    replicas: Replicas = None,
     pay: Annotated[
-        str | None, _choice("WAYS", "Allow only some of on_demand,committed,bought,per_token.")
+        str | None,
+        _choice("WAYS", "Rank by cost alone, among some of on_demand,committed,bought,per_token."),
     ] = None,
     as_json: Json = False,
     out: Out = None,
@@ -114,9 +124,10 @@ def plan(
     from router.lab.plan.offers import SHIPPED
     from router.lab.plan.planner import make_plan
     from router.lab.plan.report import build_report
+    from router.lab.plan.today import around_today
     from router.lab.report import Progress, ReportOutput
     from router.lab.traffic import Traffic, load_traffic
-    from router.lab.workload import has_conversations
+    from router.lab.workload import has_conversations, speed_up
 
     if print_catalogue:
         typer.echo(SHIPPED.read_text(encoding="utf-8"), nl=False)
@@ -131,7 +142,9 @@ def plan(
         if write_config:
             command.check_new(write_config)
         wanted = None if target is None else command.parse_target(target)
-        listed = command.gather_options(catalogue, add or (), config, model, pay)
+        listed, own = command.gather_options(
+            catalogue, add or (), config, model, pay, replicas or ()
+        )
         steady, copies = ([], 1) if trace else steady_traffic(**_SHAPE | shape, seed=seed)
         traffic = load_traffic(
             trace,
@@ -141,6 +154,7 @@ def plan(
             budgets=budgets,
             prompt_allowance_ms=prompt_allowance_ms,
             seed=seed,
+            model=own.model if own else None,
             default=Traffic(steady, "Poisson arrivals"),
         )
         if has_conversations(traffic.workload):
@@ -156,7 +170,11 @@ def plan(
         with Progress("Planning", 1) as progress:
             demand = measure_demand(workload, hours_a_day, engines, copies=copies, seed=seed)
             result = make_plan(listed, demand, share, seed, progress.update)
-        report = build_report(result, traffic)
+            around = []
+            if own:
+                pool = measure_demand(speed_up(workload, copies), hours_a_day, (), in_cells=False)
+                around = around_today(own, pool, share, seed, partial(progress.advance, 0))
+        report = build_report(result, traffic, own, around)
         output.emit(report)
         if write_config:
             command.write_new(write_config, report.data["config"])

@@ -54,9 +54,10 @@ def compare(
     fleet: Fleet,
     seed: int = 0,
     on_progress: OnProgress = lambda share, status: None,
+    settings: Settings | None = None,
 ) -> Comparison:
     policy = virtual.run(
-        Policy(Settings(), Random(seed)),
+        Policy(settings or Settings(), Random(seed)),
         workload,
         fleet,
         seed,

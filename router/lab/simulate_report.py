@@ -5,9 +5,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from backends.sim.fleet import SimBackend
+from backends.types import Price
 from router.lab.closed_loop_tuning import CAPS
 from router.lab.met_axis import height, stretch_near_all
-from router.lab.report import COLORS, MUTED, LabReport, Plot, Stat, Table, percent, usd
+from router.lab.report import COLORS, MUTED, Conclusion, LabReport, Plot, Stat, Table, percent, usd
 from router.lab.scores import Run
 from router.lab.simulate import POLICY, SPILL, STICKY, Comparison
 from router.lab.traffic import Traffic
@@ -32,7 +33,7 @@ class RouterScore:
 def build_report(comparison: Comparison, traffic: Traffic) -> LabReport:
     scores = [_score(name, run, comparison) for name, run in comparison.runs.items()]
     ours, spill = scores[:2]
-    requests = len(traffic.workload)
+    requests = len(comparison.runs[POLICY].results)
     bound_usd = comparison.bound_usd
     bound_per_1k = None if bound_usd is None else 1000 * bound_usd / requests
     backends = [backend.name for backend in comparison.fleet]
@@ -48,6 +49,7 @@ def build_report(comparison: Comparison, traffic: Traffic) -> LabReport:
         )
     return LabReport(
         "simulate",
+        _verdict(ours, rules, comparison),
         "Routers compared on a simulated fleet",
         f"{traffic.describe()} Fleet: {', '.join(map(_describe, comparison.fleet))}.",
         stats=[
@@ -118,6 +120,35 @@ def build_report(comparison: Comparison, traffic: Traffic) -> LabReport:
     )
 
 
+def _verdict(
+    ours: RouterScore, rules: dict[str, RouterScore], comparison: Comparison
+) -> Conclusion:
+    def rank(name: str) -> tuple[float, float]:
+        return -min(rules[name].met_share, comparison.min_met_share), rules[name].metered_usd
+
+    name = min(rules, key=rank)
+    rule = rules[name]
+    on_target = ours.met_share >= comparison.target
+    text = f"In simulation, the gateway met {percent(ours.met_share)} of budgets"
+    if not on_target:
+        text += f", short of the target of {percent(comparison.target)},"
+    change = ours.metered_usd / rule.metered_usd - 1 if rule.metered_usd else None
+    if change is None and ours.metered_usd:
+        spent = f"{usd(ours.metered_usd_per_1k)} per 1,000 requests on tokens, against nothing for"
+    elif change is None:
+        spent = "nothing on tokens, as did"
+    elif round(change, 2) == 0:
+        spent = "the same on tokens as"
+    else:
+        spent = f"{abs(change):.0%} {'less' if change < 0 else 'more'} on tokens than"
+    text += (
+        f" and spent {spent} the best fixed rule ({name}, tuned in hindsight), "
+        f"which met {percent(rule.met_share)}."
+    )
+    cheaper = ours.metered_usd <= rule.metered_usd
+    return Conclusion(text, "bad" if not on_target else "good" if cheaper else "mixed")
+
+
 def _score(name: str, run: Run, comparison: Comparison) -> RouterScore:
     total_usd = run.cost_usd + comparison.hourly_usd
     by_class: dict[str, Run] = {}
@@ -145,11 +176,16 @@ def _against(name: str, ours: RouterScore, rule: RouterScore) -> Stat:
 
 
 def _describe(backend: SimBackend) -> str:
-    price = backend.price
     name = backend.name if backend.replicas == 1 else f"{backend.replicas} x {backend.name}"
-    if price.metered:
-        return f"{name} (${price.input:g} in, ${price.output:g} out per million tokens)"
-    return f"{name} ({usd(price.hourly)} an hour)"
+    return f"{name} ({describe_price(backend.price)})"
+
+
+def describe_price(price: Price) -> str:
+    hourly = f"{usd(price.hourly)} an hour"
+    if not price.metered:
+        return hourly
+    tokens = f"${price.input:g} in, ${price.output:g} out per million tokens"
+    return f"{hourly} and {tokens}" if price.hourly else tokens
 
 
 def _ratio(ours: float, theirs: float) -> str:

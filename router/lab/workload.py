@@ -7,12 +7,27 @@ import math
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from urllib.parse import urlsplit
 
 from backends.types import BYTES_PER_TOKEN
 from router.policy.budget import BUILT_IN_CLASSES, Budget
 from router.policy.types import PREFIX_BLOCK_BYTES
 
 BLOCK_TOKENS = PREFIX_BLOCK_BYTES // BYTES_PER_TOKEN
+
+
+@dataclass(frozen=True, slots=True)
+class Logged:
+    """What a gateway's log says became of a request. `None` is where it does not say."""
+
+    model: str = ""
+    cost_usd: float | None = None
+    ttft_s: float | None = None
+    # Infinite if it got no whole answer.
+    latency_s: float | None = None
+    # The host and port that served it, and whether that is known to be a vLLM.
+    host: str = ""
+    on_vllm: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +46,7 @@ class Arrival:
     # A later turn is sent this long after the answer before it. Its `at_s` is only an estimate.
     think_s: float | None = None
     team: str = ""
+    logged: Logged | None = None
 
 
 Workload = list[Arrival]
@@ -43,6 +59,14 @@ REFERENCE_MIX: BudgetMix = (
     (Budget("custom", latency_s=15.0), 25),
     (BUILT_IN_CLASSES["batch"], 15),
 )
+
+
+def host_of(url: str) -> str:
+    """Its host and port, with no password. Empty if it is not a URL."""
+    try:
+        return urlsplit(url).netloc.rpartition("@")[2].lower()
+    except ValueError:
+        return ""
 
 
 def with_budgets(

@@ -370,6 +370,7 @@ async def test_the_command_replays_a_trace_and_reports_three_ways(tmp_path):
     assert page.read_text().count("<svg") == 7
     assert failing_code == 1
     assert "FAILED" in table
+    assert table.startswith("Failed: ")
 
 
 async def test_the_command_sends_conversations_through_the_gateway():

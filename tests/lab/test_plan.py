@@ -95,12 +95,24 @@ def test_a_winner_that_is_bought_comes_with_its_price_and_the_best_without(tmp_p
     bought = {"bought": {"price": price, "years": 3, "usd_per_kwh": 0, "overhead": 0}}
     options = {"owned": engine(1, 3) | bought, "rented": engine(1, 2)}
     page = tmp_path / "plan.html"
-    report = plan_with(tmp_path, options, "--out", page)
+    report = plan_with(tmp_path, options, "--out", page, "--pay", "bought,on_demand")
     assert (report["winner"], report["fleets"][0]["monthly_usd"]) == ("1 x owned", 100)
     assert report["uncommitted"]["name"] == "1 x rented"
     assert report["uncommitted"]["monthly_usd"] == approx(2 * 730)
     assert "$3,600 up front (a guess)" in page.read_text()
     assert plan_with(tmp_path, options, "--pay", "on_demand")["uncommitted"] is None
+
+
+def test_by_default_a_purchase_ranks_after_the_fleets_that_need_none(tmp_path):
+    bought = {"bought": {"price": 3600, "years": 3, "usd_per_kwh": 0, "overhead": 0}}
+    report = plan_with(tmp_path, {"box": engine(1, 2) | bought})
+    ranked = [(fleet["needs_purchase"], fleet["monthly_usd"]) for fleet in report["fleets"]]
+    assert ranked == [(False, approx(2 * 730)), (True, 100)]
+    assert "with no purchase is 1 x box, at $1,460 a month" in report["verdict"]
+
+    for_sale = engine(1, 2) | bought | {"on_demand": None}
+    report = plan_with(tmp_path, {"box": for_sale, "api": api(1, queue_ms=9000)})
+    assert (report["winner"], report["fleets"][0]["needs_purchase"]) == ("1 x box", True)
 
 
 def test_a_short_run_does_not_live_off_the_quota_that_it_starts_with(tmp_path):
@@ -136,7 +148,7 @@ def test_the_shipped_catalogue_gives_a_ranking_a_page_and_a_config(tmp_path, mon
     report = json.loads(result.stdout)
     fleets = report["fleets"]
     assert {fleet["pure"] for fleet in fleets} >= {"H100 GPU", "TPU v6e", "Groq LPU"}
-    costs = [fleet["monthly_usd"] for fleet in fleets if fleet["meets_target"]]
+    costs = [(it["needs_purchase"], it["monthly_usd"]) for it in fleets if it["meets_target"]]
     assert costs == sorted(costs)
     assert report["winner"] == fleets[0]["name"]
     assert "reference mix" in report["traffic"]["budgets"]
@@ -190,6 +202,7 @@ def test_a_guessed_speed_that_decides_the_winner_is_shown(tmp_path):
 def test_budgets_that_nothing_meets_name_no_winner(tmp_path):
     report = plan_with(tmp_path, {"box": engine(1, 2), "api": api(1)}, "--budgets", "ttft_ms:5")
     assert report["winner"] is None
+    assert report["verdict"].startswith("In simulation, no fleet")
     assert "No fleet meets 99%" in report["warnings"][0]
 
 

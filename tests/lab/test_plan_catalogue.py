@@ -11,9 +11,10 @@ from backends.sim.wire import backends_config, serve_fleet
 from backends.types import Price
 from router.lab import virtual
 from router.lab.errors import LabError
+from router.lab.own_config import read_own_model
 from router.lab.plan.catalogue import figures
-from router.lab.plan.learned import learned_catalogue
 from router.lab.plan.offers import load_catalogue, shortlist
+from router.lab.plan.own_fleet import own_fleet
 from router.lab.workload import synthetic, with_budgets
 from router.policy.policy import Policy
 from router.policy.types import Settings
@@ -114,6 +115,11 @@ backends:
 """
 
 
+def learned_catalogue(config, directory):
+    fleet = own_fleet(read_own_model(config, None), directory)
+    return fleet.catalogue, {backend.name: backend.speed for backend in fleet.backends}
+
+
 def test_what_a_gateway_has_learned_becomes_options(tmp_path):
     policy = Policy(Settings(), Random(0))
     virtual.run(policy, with_budgets(synthetic(120)), [GPU, GROQ])
@@ -125,9 +131,9 @@ def test_what_a_gateway_has_learned_becomes_options(tmp_path):
     (tmp_path / "learned.json").write_text(json.dumps(snapshot))
     (tmp_path / "config.yaml").write_text(CONFIG)
 
-    catalogue, warnings = learned_catalogue(tmp_path / "config.yaml", tmp_path)
+    catalogue, speeds = learned_catalogue(tmp_path / "config.yaml", tmp_path)
     gpu, groq = catalogue.options["gpu"], catalogue.options["groq"]
-    assert warnings == ["idle is left out: the gateway has learned nothing of it yet."]
+    assert speeds == {"gpu": "learned", "groq": "learned", "idle": "assumed"}
     assert (gpu.served_as, gpu.watts.value, gpu.on_demand.hourly.value) == ("org/model", 1500, 8)
     assert gpu.profile().base_ms == pytest.approx(GPU.profile.base_ms, rel=0.25)
     assert gpu.profile().prefill_ms == pytest.approx(GPU.profile.prefill_ms, rel=0.25)
@@ -158,17 +164,15 @@ async def test_a_live_gateways_backends_are_planned_with(tmp_path):
     learned["endpoints"] = before | learned["endpoints"]
     (tmp_path / "learned.json").write_text(json.dumps(learned))
 
-    catalogue, warnings = learned_catalogue(config, tmp_path)
+    catalogue, speeds = learned_catalogue(config, tmp_path)
     gpu, groq = catalogue.options["gpu"], catalogue.options["groq"]
-    assert (warnings, gpu.served_as) == ([], servers["gpu"].options.model)
+    assert (speeds["gpu"], gpu.served_as) == ("learned", servers["gpu"].options.model)
     assert (gpu.max_replicas, gpu.profile().max_sequences) == (1, 16)
     assert groq.profile().tokens_per_minute == 500_000
 
 
-@pytest.mark.parametrize(("text", "message"), [(None, "serve some traffic"), ("[", "cannot use")])
-def test_a_learned_file_that_is_absent_or_damaged_is_named(tmp_path, text, message):
+def test_a_learned_file_that_is_damaged_is_named(tmp_path):
     (tmp_path / "config.yaml").write_text(CONFIG)
-    if text:
-        (tmp_path / "learned.json").write_text(text)
-    with pytest.raises(LabError, match=message):
+    (tmp_path / "learned.json").write_text("[")
+    with pytest.raises(LabError, match="cannot use"):
         learned_catalogue(tmp_path / "config.yaml", tmp_path)

@@ -159,8 +159,9 @@ async def test_the_command_saves_an_engine_with_what_it_says_of_itself(tmp_path)
     assert (option.engine.base_ms.basis, option.engine.kv_tokens.basis) == ("fitted", "measured")
     assert server.last_body["ignore_eos"]
     assert "plan --add" in result.stdout
+    assert result.stdout.startswith(("This profile is ", "Do not plan with this profile"))
     assert page.read_text().count("<svg") == 2
-    assert gather_options(None, [file], None, None, None).options[name] == option
+    assert gather_options(None, [file], None, None, None)[0].options[name] == option
 
 
 async def test_the_command_saves_groq_with_its_quota_and_without_the_key(tmp_path):

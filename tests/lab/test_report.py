@@ -6,6 +6,7 @@ import pytest
 
 from router.lab.errors import LabError
 from router.lab.report import (
+    Conclusion,
     LabReport,
     Plot,
     Progress,
@@ -34,7 +35,8 @@ def report():
         Text("Only on the page", HOSTILE, code=True, html_only=True),
     ]
     stats = [Stat(HOSTILE, HOSTILE, HOSTILE)]
-    return LabReport("plan", HOSTILE, HOSTILE, stats, ["careful"], sections, {"winner": stats[0]})
+    verdict, data = Conclusion(f"Yes. {HOSTILE}", "good"), {"winner": stats[0]}
+    return LabReport("plan", verdict, HOSTILE, HOSTILE, stats, ["careful"], sections, data)
 
 
 def test_the_page_keeps_text_as_text_and_loads_nothing(tmp_path):
@@ -46,6 +48,7 @@ def test_the_page_keeps_text_as_text_and_loads_nothing(tmp_path):
     parser.feed((tmp_path / "report.html").read_text())
 
     assert "svg" in tags
+    assert tags.index("p") < tags.index("header") and f"Yes. {HOSTILE}" in texts
     assert not {"script", "link", "img", "image", "iframe"} & set(tags)
     assert texts.count(HOSTILE) == 15
     assert HOSTILE.replace("\x1b", "") in texts
@@ -55,6 +58,7 @@ def test_the_page_keeps_text_as_text_and_loads_nothing(tmp_path):
 def test_the_terminal_gets_no_markup_or_escape_codes(capsys):
     ReportOutput().emit(report())
     out, err = capsys.readouterr()
+    assert out.startswith("Yes. ")
     assert "[/red]" in out
     assert "\x1b" not in out
     assert "Only on the page" not in out
@@ -70,6 +74,7 @@ def test_json_is_alone_on_standard_output_and_has_a_version(capsys, monkeypatch)
     assert json.loads(out) == {
         "version": 1,
         "command": "plan",
+        "verdict": f"Yes. {HOSTILE}",
         "winner": dict.fromkeys(("label", "value", "detail"), HOSTILE),
         "warnings": ["careful"],
     }
@@ -93,12 +98,16 @@ def test_checking_the_page_changes_no_file(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
-def test_only_the_page_needs_matplotlib(tmp_path, monkeypatch, capsys):
+def test_with_no_matplotlib_the_page_lacks_only_its_plots_and_says_so_first(
+    tmp_path, monkeypatch, capsys
+):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(LabError, match=r"\[lab\]"):
-        ReportOutput(out=tmp_path / "report.html")
-    ReportOutput().emit(report())
-    assert "$1.50" in capsys.readouterr().out
+    output = ReportOutput(out=tmp_path / "report.html")
+    before_the_run = capsys.readouterr().err
+    assert ".venv/bin/pip install matplotlib" in before_the_run and "[lab]" in before_the_run
+    output.emit(report())
+    page = (tmp_path / "report.html").read_text()
+    assert "$1.50" in page and "plots were left out" in page and "<svg" not in page
 
 
 def test_figures_are_written_for_reading():

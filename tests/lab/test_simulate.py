@@ -16,6 +16,7 @@ def test_every_router_is_scored_with_metered_spend_and_the_bill_apart(tmp_path):
     report = json.loads(result.stdout)
     routers = {router["name"]: router for router in report["routers"]}
     assert len(routers) == 7
+    assert report["verdict"].startswith("In simulation, the gateway met ")
     assert routers["always cheapest"]["metered_usd"] == 0
     assert routers["always fastest"]["share_by_backend"] == {"groq": 1}
     assert routers["spill, tuned in hindsight"]["met_share"] >= report["floor"]

@@ -9,6 +9,7 @@ from router.lab.loadtest.plots import plots
 from router.lab.loadtest.runner import LoadRun
 from router.lab.loadtest.summary import Group, Percentiles, Summary
 from router.lab.loadtest.thresholds import ThresholdResult
+from router.lab.loadtest.verdict import verdict_on
 from router.lab.report import LabReport, Stat, Table, duration, percent, usd
 from router.lab.traffic import Traffic
 from router.lab.words import counted
@@ -26,6 +27,7 @@ def build_report(
     ]
     return LabReport(
         command="loadtest",
+        verdict=verdict_on(run, summary, verdicts),
         title=f"Load test of {run.model}",
         subtitle=f"{traffic.describe()} Sent to {', '.join(run.urls)}.",
         stats=_stats(summary),
@@ -51,7 +53,7 @@ def _stats(summary: Summary) -> list[Stat]:
         cost = f"{usd(1000 * total.cost_usd / total.requests)} for 1,000 requests"
     stats = [
         Stat("Budgets met", percent(total.met_share), f"{total.met:,} of {total.requests:,}"),
-        Stat("Failed", f"{total.failed:,}", "each counts as a miss"),
+        Stat("Failed requests", f"{total.failed:,}", "each counts as a miss"),
         Stat(
             "Answers a second",
             f"{summary.requests_per_s:,.1f}",

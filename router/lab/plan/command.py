@@ -6,9 +6,11 @@ from pathlib import Path
 from statistics import fmean
 
 from router.lab.errors import LabError
+from router.lab.own_config import read_own_model
+from router.lab.plan.catalogue import Catalogue
 from router.lab.plan.costs import WAY_KINDS
-from router.lab.plan.learned import learned_catalogue
-from router.lab.plan.offers import SHIPPED, Shortlist, load_catalogue, shortlist
+from router.lab.plan.offers import SHIPPED, Shortlist, is_model, load_catalogue, shortlist
+from router.lab.plan.own_fleet import OwnFleet, own_fleet
 from router.lab.report.output import check_writable
 from router.lab.workload import Workload
 from router.state.learned import default_directory
@@ -20,15 +22,41 @@ def gather_options(
     config: Path | None,
     model: str | None,
     pay: str | None,
-) -> Shortlist:
+    replicas: Sequence[str] = (),
+) -> tuple[Shortlist, OwnFleet | None]:
+    """The options to choose from, and with `config` the fleet that there is today."""
     catalogues = [load_catalogue(path) for path in (catalogue or SHIPPED, *added)]
-    warnings: list[str] = []
+    own = None
     if config:
-        learned, warnings = learned_catalogue(config, default_directory())
-        catalogues.append(learned)
+        own_model = read_own_model(config, model, or_first=True)
+        own = own_fleet(own_model, default_directory(), catalogues[1:], replicas)
+        catalogues.append(own.catalogue)
+        if model in own_model.config.models and not _is_served(model, catalogues):
+            # It is only what callers ask for, such as `chat`. Its backends say which model it is.
+            model = None
+    elif replicas:
+        raise LabError("--replicas describes your own fleet. Add --config.")
     ways = [way.strip().replace("-", "_") for way in pay.split(",")] if pay else WAY_KINDS
-    listed = shortlist(catalogues, model, ways)
-    return replace(listed, warnings=[*warnings, *listed.warnings])
+    listed = shortlist(catalogues, model, ways, own.model.backends if own else ())
+    listed = replace(listed, purchases_last=not pay)
+    return _beside_own(listed, own) if own else listed, own
+
+
+def _beside_own(listed: Shortlist, own: OwnFleet) -> Shortlist:
+    """A team's Groq stands in for the catalogue's: the two would be one quota, counted twice."""
+    mine = own.catalogue.options
+    on_groq = {option.served_as for option in mine.values() if option.kind == "groq"}
+    options = {
+        name: option
+        for name, option in listed.options.items()
+        if name in mine or option.kind != "groq" or option.served_as not in on_groq
+    }
+    return replace(listed, options=options, warnings=[*own.warnings, *listed.warnings])
+
+
+def _is_served(model: str, catalogues: Sequence[Catalogue]) -> bool:
+    options = (option for catalogue in catalogues for option in catalogue.options.values())
+    return any(is_model(option.model or option.served_as or "", model) for option in options)
 
 
 def parse_target(text: str) -> float:

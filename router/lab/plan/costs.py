@@ -8,6 +8,7 @@ from router.lab.plan.catalogue import CatalogueOption
 DAYS_A_MONTH = 365 / 12
 WayKind = Literal["on_demand", "committed", "bought", "per_token"]
 WAY_KINDS: tuple[WayKind, ...] = get_args(WayKind)
+NO_PURCHASE: tuple[WayKind, ...] = ("on_demand", "committed", "per_token")
 AS_YOU_GO: tuple[WayKind, ...] = ("on_demand", "per_token")
 
 

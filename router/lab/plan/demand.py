@@ -1,11 +1,10 @@
 """The traffic that a plan is for, cut down to sizes that can be simulated many times.
 
 Heavy traffic is split at random into equal cells, each with a fleet of its own, and one cell is
-simulated. Fleets are then screened on a sample of that: whole stretches of time, so that bursts
-stay bursts, taken evenly from the quietest to the busiest.
+simulated. Fleets are then screened on a sample of that.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from math import ceil
@@ -15,15 +14,13 @@ from statistics import fmean
 from backends.sim.engine import EngineProfile
 from router.lab.errors import LabError
 from router.lab.plan.costs import DAYS_A_MONTH
+from router.lab.sampling import stretches, without_silences
 from router.lab.workload import BLOCK_TOKENS, Workload, poisson_times, with_lengths
 
 _CELL_RATE = 40.0
 _CELL_REPLICAS = 8
 _WHOLE_REQUESTS = 25_000
 _SAMPLE_REQUESTS, _SAMPLE_S = 2400, 120.0
-_STRETCHES = 16
-# An engine has drained long before this, and a longer silence only takes time to simulate.
-_LONGEST_GAP_S = 30.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +59,7 @@ def measure_demand(
     engines: Iterable[EngineProfile],
     *,
     copies: int = 1,
+    in_cells: bool = True,
     seed: int = 0,
 ) -> Demand:
     """The traffic is `copies` streams like `workload`."""
@@ -79,11 +77,11 @@ def measure_demand(
     least_load = rate * min((fmean(_work_s(workload, engine)) for engine in engines), default=0)
     parts = ceil(max(rate / _CELL_RATE, least_load / _CELL_REPLICAS) - 1e-9) or 1
     # A short trace must leave each cell something to serve.
-    parts = min(parts, ceil(len(workload) / 100))
+    parts = min(parts, ceil(len(workload) / 100)) if in_cells else 1
     kept = Random(f"cell {seed}").sample(range(len(workload)), len(workload) // parts)
     cell = [workload[index] for index in sorted(kept)]
-    whole = _without_silences(_stretches(cell, _WHOLE_REQUESTS))
-    sample = _stretches(whole, max(_SAMPLE_REQUESTS, _SAMPLE_S * rate / parts))
+    whole = without_silences(stretches(cell, _WHOLE_REQUESTS))
+    sample = stretches(whole, max(_SAMPLE_REQUESTS, _SAMPLE_S * rate / parts))
     return Demand(
         rate * copies,
         hours_a_day,
@@ -141,41 +139,3 @@ def _work_s(workload: Workload, profile: EngineProfile) -> Iterator[float]:
         seen.update(arrival.prefix_blocks)
         prompt = arrival.input_tokens
         yield engine_seconds(profile, prompt, min(cached, prompt), arrival.output_tokens)
-
-
-def _stretches(workload: Workload, requests: float) -> Workload:
-    """About this many requests, as stretches of time joined in their order."""
-    if len(workload) <= 1.25 * requests:
-        return workload
-    start_s = workload[0].at_s
-    span_s = workload[-1].at_s - start_s
-    count = round(_STRETCHES * len(workload) / requests)
-    length_s = span_s / count
-    numbers = [min(int((a.at_s - start_s) / length_s), count - 1) for a in workload]
-    tokens: Counter[int] = Counter()
-    for number, arrival in zip(numbers, workload, strict=True):
-        tokens[number] += arrival.input_tokens + arrival.output_tokens
-    ranked = sorted(range(count), key=tokens.__getitem__)
-    # Where a few stretches hold most of the traffic, an even pick would miss them or drown in
-    # them. So each group of like stretches gives the one that is nearest to the group's mean.
-    chosen = []
-    for group in range(_STRETCHES):
-        alike = ranked[group * count // _STRETCHES : (group + 1) * count // _STRETCHES]
-        mean = fmean(tokens[number] for number in alike)
-        chosen.append(min((abs(tokens[number] - mean), number) for number in alike)[1])
-    places = {number: place for place, number in enumerate(sorted(chosen))}
-    joined = [
-        replace(arrival, at_s=arrival.at_s - start_s - (number - places[number]) * length_s)
-        for number, arrival in zip(numbers, workload, strict=True)
-        if number in places
-    ]
-    return joined if len(joined) > requests / 4 else workload[: int(requests)]
-
-
-def _without_silences(workload: Workload) -> Workload:
-    shortened, cut_s, previous_s = [], workload[0].at_s, workload[0].at_s
-    for arrival in workload:
-        cut_s += max(arrival.at_s - previous_s - _LONGEST_GAP_S, 0)
-        previous_s = arrival.at_s
-        shortened.append(replace(arrival, at_s=arrival.at_s - cut_s))
-    return shortened

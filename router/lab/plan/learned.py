@@ -1,16 +1,16 @@
-"""A gateway's own backends as a catalogue, at the speeds that it has learned for them."""
+"""The speeds that a gateway has learned for its backends, in a catalogue's terms."""
 
 import json
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from router.config.document import ConfigError
-from router.config.load import load_config
 from router.config.schema import BackendConfig
 from router.lab.errors import LabError
-from router.lab.plan.catalogue import Catalogue
+from router.lab.own_config import upstream_model
+from router.lab.plan.catalogue import Source
 from router.policy.model import snapshot
 from router.policy.model.lengths import LengthModel
 from router.policy.model.miss_penalty import MissPenalties
@@ -23,39 +23,41 @@ _PERCENTILES = (0, 1, 10, 25, 50, 75, 90, 99, 100)
 _GROQ_QUOTAS = {"tokens_per_minute": 250_000, "requests_per_minute": 1000}
 
 
-def learned_catalogue(config_path: Path, directory: Path) -> tuple[Catalogue, list[str]]:
-    """Also returns a warning for each backend that had to be left out."""
-    try:
-        config = load_config(config_path)
-    except ConfigError as error:
-        raise LabError(str(error)) from None
+@dataclass(frozen=True, slots=True)
+class LearnedSpeed:
+    # An option's `engine` or `hosted`, and its `caution`.
+    keys: dict[str, Any]
+    served_as: str
+    endpoints: int
+
+
+@dataclass(frozen=True, slots=True)
+class LearnedSpeeds:
+    # By each endpoint's identity.
+    saved: dict[str, snapshot.SavedEndpoint]
+    sources: dict[str, Source]
+
+    def of(self, backend: BackendConfig) -> LearnedSpeed | None:
+        known = {key: value for key, value in self.saved.items() if _is_of(key, backend)}
+        if not known:
+            return None
+        known = _of_latest_model(known)
+        served_as = list(known)[-1].rpartition(" ")[2]
+        return LearnedSpeed(_speed(backend, list(known.values())), served_as, len(known))
+
+
+def read_learned(directory: Path) -> LearnedSpeeds:
+    """Empty if no gateway has saved anything there."""
     path = directory / FILE_NAME
     try:
-        profiles = snapshot.load(json.loads(path.read_bytes()), LengthModel(), MissPenalties())
+        saved = snapshot.load(json.loads(path.read_bytes()), LengthModel(), MissPenalties())
         date = datetime.fromtimestamp(path.stat().st_mtime, UTC).date().isoformat()
     except FileNotFoundError:
-        raise LabError(
-            f"--config: there is no {path}. Let the gateway serve some traffic first, set "
-            "XDG_STATE_HOME as it was for the gateway, or use latency-router profile."
-        ) from None
+        return LearnedSpeeds({}, {})
     except (OSError, ValueError, RecursionError) as error:
         raise LabError(f"--config: cannot use {path}: {error}") from None
-
-    options, warnings = {}, []
-    for name, backend in config.backends.items():
-        known = {key: value for key, value in profiles.items() if _is_of(key, backend)}
-        if not known:
-            warnings.append(f"{name} is left out: the gateway has learned nothing of it yet.")
-        elif backend.price is None:
-            warnings.append(f"{name} is left out: give it a price in {config_path.name}.")
-        else:
-            options[name] = _option(backend, _of_latest_model(known))
-            if backend.price.hourly and "per_token" in options[name]:
-                warnings.append(f"{name} is priced by its tokens alone, without its hourly price.")
-    if not options:
-        raise LabError("--config: no backend can be planned with. " + " ".join(warnings))
-    sources = {_SOURCE: {"title": "What the gateway learned while serving", "date": date}}
-    return Catalogue.model_validate({"sources": sources, "options": options}), warnings
+    source = Source(title="What the gateway learned while serving", date=date)
+    return LearnedSpeeds(saved, {_SOURCE: source})
 
 
 def _is_of(identity: str, backend: BackendConfig) -> bool:
@@ -63,7 +65,7 @@ def _is_of(identity: str, backend: BackendConfig) -> bool:
     kind, _, rest = identity.partition(" ")
     url = rest.partition(" ")[0].removesuffix("/v1")
     urls = [known.removesuffix("/v1") for known in backend.url]
-    model = backend.model or (backend.launch.model if backend.launch else None)
+    model = upstream_model(backend)
     return (
         kind == backend.kind
         and (url in urls or not urls)
@@ -77,36 +79,18 @@ def _of_latest_model(known: dict[str, snapshot.SavedEndpoint]) -> dict[str, snap
     return {key: profile for key, profile in known.items() if key.endswith(f" {model}")}
 
 
-def _option(backend: BackendConfig, known: dict[str, snapshot.SavedEndpoint]) -> dict[str, Any]:
-    assert backend.price
-    price, profiles = backend.price.price(), list(known.values())
+def _speed(backend: BackendConfig, profiles: list[snapshot.SavedEndpoint]) -> dict[str, Any]:
     weights = Work._make(map(median, zip(*(profile.weights for profile in profiles), strict=True)))
-    option: dict[str, Any] = {
-        "kind": backend.kind,
-        "served_as": backend.model or list(known)[-1].rpartition(" ")[2],
-        "url": backend.url[0] if backend.url else None,
-        "watts": backend.watts,
-    }
-    if price.metered or backend.kind == "groq":
-        option["per_token"] = backend.price.model_dump(exclude={"hourly"}, exclude_none=True)
-    else:
-        option["on_demand"] = {"hourly": price.hourly}
-        # A free backend is hardware already owned, so the plan may not add replicas of it.
-        option["max_replicas"] = None if price.hourly else len(known)
     if weights.prefill:
-        option["engine"] = _engine(weights, profiles) | {"context_tokens": backend.context_tokens}
-        option["caution"] = "It is taken to hold no more at once than the gateway has seen it hold."
-    else:
-        usual = _GROQ_QUOTAS if backend.kind == "groq" else {}
-        option["hosted"] = {
-            **_hosted(weights, profiles[-1]),
-            **{key: {"value": limit, "basis": "guessed"} for key, limit in usual.items()},
-            **backend.rate.model_dump(exclude_none=True),
-            "context_tokens": backend.context_tokens,
-        }
-        otherwise = "those of Groq's developer plan" if usual else "none"
-        option["caution"] = f"Its quotas are those under rate in the config, or else {otherwise}."
-    return option
+        caution = "It is taken to hold no more at once than the gateway has seen it hold."
+        return {"engine": _engine(weights, profiles), "caution": caution}
+    usual = _GROQ_QUOTAS if backend.kind == "groq" else {}
+    quotas = {key: {"value": limit, "basis": "guessed"} for key, limit in usual.items()}
+    otherwise = "those of Groq's developer plan" if usual else "none"
+    return {
+        "hosted": _hosted(weights, profiles[-1]) | quotas,
+        "caution": f"Its quotas are those under rate in the config, or else {otherwise}.",
+    }
 
 
 def _engine(weights: Work, profiles: list[snapshot.SavedEndpoint]) -> dict[str, Any]:

@@ -59,6 +59,8 @@ class Shortlist:
     # Chips that the catalogue knows, but not with this model or these ways to pay.
     absent_chips: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    # Whether a fleet that needs a purchase ranks after those that need none, even if cheaper.
+    purchases_last: bool = False
 
     def offers(self, hours_a_day: float, only: Collection[str] = WAY_KINDS) -> Offers:
         offers = {}
@@ -78,9 +80,15 @@ def load_catalogue(path: Path = SHIPPED) -> Catalogue:
 
 
 def shortlist(
-    catalogues: Sequence[Catalogue], model: str | None = None, pay: Collection[str] = WAY_KINDS
+    catalogues: Sequence[Catalogue],
+    model: str | None = None,
+    pay: Collection[str] = WAY_KINDS,
+    pooled: Collection[str] = (),
 ) -> Shortlist:
-    """A later catalogue's option replaces an earlier one of the same name."""
+    """A later catalogue's option replaces an earlier one of the same name.
+
+    `pooled` options are the backends of one model in a config, whatever ids they serve it under.
+    """
     everything: dict[str, CatalogueOption] = {}
     for name, option in (entry for c in catalogues for entry in c.options.items()):
         # A user's own `groq` is still the plan's Groq, but their `gpu` need not be an H100.
@@ -91,9 +99,9 @@ def shortlist(
     models = [option.model for c in catalogues for option in c.options.values() if option.model]
     served = [option.served_as or "" for option in everything.values() if not option.model]
     if model is None:
-        named = (known for known in models if any(_names(id_, known) for id_ in served))
+        named = (known for known in models if any(is_model(id_, known) for id_ in served))
         model = next(named, models[0] if models else None)
-    elif known := next((known for known in models if _names(model, known)), None):
+    elif known := next((known for known in models if is_model(model, known)), None):
         model = known
     elif not served:
         raise LabError(
@@ -106,10 +114,12 @@ def shortlist(
     strangers = {
         name: option.served_as
         for name, option in everything.items()
-        if model and not option.model and option.served_as and not _names(option.served_as, model)
+        if model and not option.model and option.served_as and not is_model(option.served_as, model)
     }
+    if any(is_model(everything[name].served_as or "", str(model)) for name in pooled):
+        strangers = {name: id_ for name, id_ in strangers.items() if name not in pooled}
     # Once one of the user's own options serves the model, the others are known to be for another.
-    apart = any(_names(id_, str(model)) for id_ in served)
+    apart = any(is_model(id_, str(model)) for id_ in served)
     options = {
         name: option
         for name, option in everything.items()
@@ -132,6 +142,6 @@ def shortlist(
     return Shortlist(model, options, sources, pay, list(absent), warnings)
 
 
-def _names(model_id: str, model: str) -> bool:
+def is_model(model_id: str, model: str) -> bool:
     """Whether an upstream id, such as `meta-llama/Llama-3.3-70B-Instruct`, is of this model."""
     return re.sub(r"[\W_]", "", model.lower()) in re.sub(r"[\W_]", "", model_id.lower())

@@ -1,12 +1,12 @@
 """A whole plan: the fleets worth having, the break-evens, and how firm the answer is."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import exp
 
 from router.lab.errors import LabError
 from router.lab.plan.break_even import BreakEven, QuotaLimit, break_evens, quota_limits
-from router.lab.plan.costs import AS_YOU_GO, DAYS_A_MONTH
+from router.lab.plan.costs import AS_YOU_GO, DAYS_A_MONTH, NO_PURCHASE
 from router.lab.plan.demand import Demand
 from router.lab.plan.offers import Offers, Shortlist
 from router.lab.plan.search import FleetQuote, Search
@@ -41,6 +41,7 @@ class PlannedFleet:
     utilisation: float | None
     usd_per_million_tokens: float | None
     tokens_per_kwh: float | None
+    needs_purchase: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +50,8 @@ class FleetPlan:
     offers: Offers
     demand: Demand
     target: float
-    # Those that meet the target by cost, then the rest. The first is the recommendation.
+    # Those that meet the target by cost, with any purchase that ranks last after them, then the
+    # rest. The first is the recommendation.
     fleets: list[PlannedFleet]
     # The cheapest with nothing bought or committed to, if the recommendation has either.
     uncommitted: PlannedFleet | None
@@ -67,18 +69,41 @@ def make_plan(
     seed: int = 0,
     on_progress: Callable[[float, str], None] = lambda share, status: None,
 ) -> FleetPlan:
-    offers = listed.offers(demand.hours_a_day)
-    stage, simulated = "searching", 0
+    everything = listed.offers(demand.hours_a_day)
+    simulated = 0
 
     def progress(requests: int, mix: Mix) -> None:
         nonlocal simulated
         simulated += requests
         # How many runs it will take is not known. This is about 80% at the usual number.
         usual = 3 * len(demand.whole) + 30 * len(demand.sample)
-        name = fleet_name(mix, offers, demand)
-        on_progress(1 - exp(-1.6 * simulated / usual), f"{stage}: {name}")
+        on_progress(1 - exp(-1.6 * simulated / usual), fleet_name(mix, everything, demand))
 
     trials = Trials(demand, seed, progress)
+    unbought = replace(listed, pay=NO_PURCHASE)
+    if not (listed.purchases_last and unbought.offers(demand.hours_a_day)):
+        return _rank(listed, trials, target)
+    plan = _rank(unbought, trials, target)
+    if not plan.fleets[0].meets_target and everything.keys() - plan.offers.keys():
+        # An option that can only be bought may meet the target where no other does.
+        return _rank(listed, trials, target)
+    fleets = plan.fleets
+    if purchase := _cheaper_purchase(everything, trials, plan):
+        fleets = sorted([*fleets, purchase], key=lambda fleet: not fleet.meets_target)
+    offers = {**everything, **plan.offers}
+    return replace(
+        plan,
+        offers=offers,
+        fleets=fleets,
+        break_evens=break_evens(offers, demand),
+        runs=trials.runs,
+    )
+
+
+def _rank(listed: Shortlist, trials: Trials, target: float) -> FleetPlan:
+    """The plan in which cost alone ranks the fleets that meet the target."""
+    demand = trials.demand
+    offers = listed.offers(demand.hours_a_day)
     pure: dict[Mix, str] = {}
     tried: dict[Mix, FleetQuote] = {}
     for chip in dict.fromkeys(offer.chip for offer in offers.values()):
@@ -105,7 +130,6 @@ def make_plan(
     quotes = sorted(map(strict.quote, search.quotes), key=lambda quote: quote.rank)
     quotes.sort(key=lambda quote: quote.mix != winner.mix)
     shown = _worth_having(quotes, [winner.mix, *pure])
-    stage = "moving prices and guesses"
     return FleetPlan(
         listed,
         offers,
@@ -124,6 +148,20 @@ def make_plan(
 def fleet_name(mix: Mix, offers: Offers, demand: Demand) -> str:
     hardware = [f"{n * demand.cells} x {name}" for name, n in mix if not offers[name].metered]
     return " + ".join([*hardware, *(name for name, _ in mix if offers[name].metered)])
+
+
+def _cheaper_purchase(offers: Offers, trials: Trials, plan: FleetPlan) -> PlannedFleet | None:
+    """The cheapest fleet once buying is allowed, if it buys and costs less than the winner."""
+    winner = plan.fleets[0]
+    if not (winner.meets_target and any(offer.way.kind == "bought" for offer in offers.values())):
+        return None
+    failed = {quote.mix for quote in plan.tried if not quote.passes}
+    hints = [quote.mix for quote in plan.tried if quote.passes]
+    best = Search(offers, trials, plan.target, False, failed).cheapest(hints, quick=True)
+    if not (best and best.passes and best.monthly_usd < winner.monthly_usd):
+        return None
+    fleet = _describe(best, None, offers, plan.demand)
+    return fleet if fleet.needs_purchase else None
 
 
 def _uncommitted(
@@ -186,4 +224,5 @@ def _describe(quote: FleetQuote, pure: str | None, offers: Offers, demand: Deman
         utilisation,
         quote.monthly_usd / millions if millions else None,
         tokens_per_kwh,
+        any(offers[name].way.kind == "bought" for name, _ in quote.mix),
     )

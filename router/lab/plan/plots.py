@@ -18,7 +18,12 @@ _DOLLARS = "${x:,.0f}"
 
 def bills(plan: FleetPlan, axes: "Axes") -> None:
     fleets = plan.fleets
-    names = [f.name if f.meets_target else f"{f.name} ({percent(f.met_share)} met)" for f in fleets]
+    names = [
+        fleet.name
+        + (", bought" if fleet.needs_purchase else "")
+        + ("" if fleet.meets_target else f" ({percent(fleet.met_share)} met)")
+        for fleet in fleets
+    ]
     hardware = [fleet.hardware_usd for fleet in fleets]
     tokens = [fleet.metered_usd for fleet in fleets]
     for bars in (

@@ -1,6 +1,6 @@
 """A plan as a report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -8,20 +8,28 @@ from typing import Any
 from router.lab.plan import plots
 from router.lab.plan.break_even import BreakEven, cheapest_metered
 from router.lab.plan.catalogue import figures
+from router.lab.plan.own_fleet import OwnFleet
 from router.lab.plan.planner import FleetPlan, PlannedFleet, fleet_name
 from router.lab.plan.sensitivity import SHIFT, WhatIf
 from router.lab.plan.starter import starter_config
+from router.lab.plan.today import Resized
+from router.lab.plan.verdict import verdict_on_plan
 from router.lab.report import LabReport, Plot, Stat, Table, Text, percent, usd
 from router.lab.report.parts import NO_VALUE, Section
 from router.lab.traffic import Traffic
+from router.lab.words import joined
 
 _THIN_MARGIN = 0.002
 
 
-def build_report(plan: FleetPlan, traffic: Traffic) -> LabReport:
+def build_report(
+    plan: FleetPlan, traffic: Traffic, own: OwnFleet | None = None, around: Sequence[Resized] = ()
+) -> LabReport:
+    """`around` is today's fleet, which `own` describes, and those one replica from it."""
     demand, winner, config = plan.demand, plan.fleets[0], starter_config(plan)
     cautions = list(_cautions(plan))
     sections: list[Section] = [
+        *([_today(own, around)] if own else []),
         _fleets(plan),
         *([Text("Before you commit", "\n".join(cautions))] if cautions else []),
         Plot("A month's bill", partial(plots.bills, plan)),
@@ -38,15 +46,17 @@ def build_report(plan: FleetPlan, traffic: Traffic) -> LabReport:
     ]
     return LabReport(
         "plan",
+        verdict_on_plan(plan, own, around),
         f"Fleets for {plan.listed.model or 'your model'}, in simulation",
         f"{traffic.source}, with {traffic.budgets}: "
         f"{_rate(demand.rate)} requests a second of {demand.input_tokens:,.0f} tokens in and "
         f"{demand.output_tokens:,.0f} out, {demand.hours_a_day:g} hours a day.",
         stats=[
             Stat("Cheapest fleet" if winner.meets_target else "Closest fleet", winner.name),
-            Stat("A month", usd(winner.monthly_usd), _pay(winner) + _up_front(plan)),
+            Stat("A month", usd(winner.monthly_usd), _pay(winner) + _up_front(plan, winner)),
             Stat("Budgets met", percent(winner.met_share), f"target {100 * plan.target:g}%"),
             *_uncommitted(plan),
+            *_purchase(plan),
         ],
         warnings=[*traffic.warnings, *_warnings(plan)],
         sections=sections,
@@ -69,6 +79,7 @@ def build_report(plan: FleetPlan, traffic: Traffic) -> LabReport:
             "winner": winner.name if winner.meets_target else None,
             "cautions": cautions,
             "fleets": plan.fleets,
+            "today": around,
             "uncommitted": plan.uncommitted,
             "break_evens": plan.break_evens,
             "quotas": plan.quotas,
@@ -79,11 +90,11 @@ def build_report(plan: FleetPlan, traffic: Traffic) -> LabReport:
     )
 
 
-def _up_front(plan: FleetPlan) -> str:
+def _up_front(plan: FleetPlan, fleet: PlannedFleet) -> str:
     prices = [
-        (member.replicas, offer.option.bought.price)
-        for member in plan.fleets[0].members
-        if (offer := plan.offers[member.option]).way.kind == "bought" and offer.option.bought
+        (member.replicas, bought.price)
+        for member in fleet.members
+        if member.pay == "bought" and (bought := plan.offers[member.option].option.bought)
     ]
     if not prices:
         return ""
@@ -95,6 +106,36 @@ def _uncommitted(plan: FleetPlan) -> Iterator[Stat]:
     if fleet := plan.uncommitted:
         monthly = ("" if fleet.confirmed else "~") + usd(fleet.monthly_usd)
         yield Stat("With no commitment", monthly, f"{fleet.name}, {_pay(fleet)}")
+
+
+def _purchase(plan: FleetPlan) -> Iterator[Stat]:
+    if "bought" in plan.listed.pay:
+        return
+    for fleet in plan.fleets:
+        if fleet.needs_purchase:
+            monthly = ("" if fleet.confirmed else "~") + usd(fleet.monthly_usd)
+            yield Stat("If you buy", monthly, f"{fleet.name}{_up_front(plan, fleet)}")
+
+
+def _today(own: OwnFleet, around: Sequence[Resized]) -> Table:
+    def against_today(fleet: Resized) -> str:
+        extra_usd = fleet.monthly_usd - around[0].monthly_usd
+        return ("+" if extra_usd > 0 else "") + usd(extra_usd) if fleet.change else NO_VALUE
+
+    rows = [
+        [
+            *(fleet.label, fleet.name, usd(fleet.hardware_usd), usd(fleet.metered_usd)),
+            *(usd(fleet.monthly_usd), against_today(fleet), percent(fleet.met_share)),
+            "yes" if fleet.meets_target else "no",
+        ]
+        for fleet in around
+    ]
+    notes = [f"Speeds: {', '.join(f'{it.name} {it.speed}' for it in own.backends)}."]
+    if free := [it.name for it in own.backends if it.option.max_replicas]:
+        notes.append(f"The config puts no price on {joined(free)}, so one more looks free.")
+    columns = ["", "Fleet", "Hardware", "Tokens", "A month", "Against today", "Budgets met"]
+    title = f"Today's fleet for {own.model.name}"
+    return Table(title, [*columns, "On target"], rows, " ".join(notes), highlight=[0])
 
 
 def _warnings(plan: FleetPlan) -> Iterator[str]:
@@ -121,7 +162,7 @@ def _cautions(plan: FleetPlan) -> Iterator[str]:
         if offer.way.kind == "bought" and bought and bought.price.basis == "guessed":
             yield (
                 f"{offer.name}: its purchase price of {usd(bought.price.value)} is a guess. "
-                "Put your quote in the catalogue, or add --pay on_demand,committed,per_token."
+                "Put your quote in the catalogue."
             )
 
 
@@ -148,6 +189,11 @@ def _fleets(plan: FleetPlan) -> Table:
         notes.append(
             f"~ marks a fleet that was run on a sample of {len(demand.sample):,} requests; the "
             f"others were run on {len(demand.whole):,}."
+        )
+    if "bought" not in plan.listed.pay and any(fleet.needs_purchase for fleet in plan.fleets):
+        notes.append(
+            "A fleet that needs a purchase ranks after those that need none. To rank by cost "
+            "alone, add --pay on_demand,committed,bought,per_token."
         )
     if demand.cells > 1:
         notes.append(

@@ -64,10 +64,12 @@ class Trials:
         demand: Demand,
         seed: int = 0,
         on_progress: Callable[[int, Mix], None] = lambda requests, mix: None,
+        settings: Settings | None = None,
     ) -> None:
         self.demand = demand
         self.runs = 0
         self._seed = seed
+        self._settings = settings or Settings()
         self._on_progress = on_progress
         self._trials: dict[Hashable, Trial] = {}
         # How the whole differed from the sample: in the share met, and as a ratio of spend.
@@ -82,7 +84,7 @@ class Trials:
         if key not in self._trials:
             # For the same fleet at other speeds, assume that the sample has the same bias.
             met_bias, spend_bias = self._biases.get(mix, (0.0, 1.0))
-            trial = self._run(mix, offers, self.demand.sample, min_met_share - met_bias)
+            trial = self.run(mix, offers, self.demand.sample, min_met_share - met_bias)
             self._trials[key] = replace(
                 trial,
                 met_share=min(trial.met_share + met_bias, 1.0),
@@ -93,7 +95,7 @@ class Trials:
     def confirm(self, mix: Mix, offers: Offers, min_met_share: float = 0.0) -> None:
         """Run the fleet on the whole of the traffic."""
         sampled = self.get(mix, offers)
-        whole = self._trials[_key(mix, offers)] = self._run(
+        whole = self._trials[_key(mix, offers)] = self.run(
             mix, offers, self.demand.whole, min_met_share
         )
         if sampled.whole or sampled.cut_short:
@@ -102,9 +104,12 @@ class Trials:
         spend_bias = min(whole.metered_usd(offers) / sampled_usd, 2.0) if sampled_usd else 1.0
         self._biases[mix] = (whole.met_share - sampled.met_share, spend_bias)
 
-    def _run(self, mix: Mix, offers: Offers, workload: Workload, min_met_share: float) -> Trial:
+    def run(
+        self, mix: Mix, offers: Offers, workload: Workload, min_met_share: float = 0.0
+    ) -> Trial:
+        """One run, which is not remembered."""
         fleet = [self._backend(offers[name], count, len(workload)) for name, count in mix]
-        policy = _CountingPolicy(Settings(), Random(self._seed))
+        policy = _CountingPolicy(self._settings, Random(self._seed))
         reported = 0
 
         def progress(arrived: int) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from router.lab.profile.command import ProfileResult
 from router.lab.profile.probe import Check
 from router.lab.profile.samples import TimedRequest, medians, replay
-from router.lab.report import MUTED, LabReport, Plot, Stat, Table, Text, duration, usd
+from router.lab.report import MUTED, Conclusion, LabReport, Plot, Stat, Table, Text, duration, usd
 from router.lab.words import counted
 
 if TYPE_CHECKING:
@@ -45,6 +45,7 @@ def build_report(profile: ProfileResult, path: Path) -> LabReport:
     ]
     return LabReport(
         command="profile",
+        verdict=_verdict(profile.findings.check),
         title=f"Profile of {endpoint.model}",
         subtitle=f"From {len(findings.results):,} requests to {endpoint.url}.",
         stats=list(_stats(profile)),
@@ -63,6 +64,30 @@ def build_report(profile: ProfileResult, path: Path) -> LabReport:
             "rounds": [it._asdict() for it in findings.rounds],
         },
     )
+
+
+def _verdict(check: Check | None) -> Conclusion:
+    if check is None or check.requests < _FEWEST_TO_CHECK:
+        return Conclusion(
+            "This profile is unchecked: too few requests fitted into the run to test it.", "mixed"
+        )
+    error = _worst_error(check)
+    if error > _POOR_ERROR:
+        return Conclusion(
+            f"Do not plan with this profile yet: on traffic that it had not seen, it was off by "
+            f"{error:.0%}.",
+            "bad",
+        )
+    return Conclusion(
+        "This profile is good enough to plan with: on traffic that it had not seen, it predicted "
+        f"the median first token and TPOT to within {max(error, 0.01):.0%}.",
+        "good",
+    )
+
+
+def _worst_error(check: Check) -> float:
+    pairs = zip(check.predicted, check.measured, strict=True)
+    return max(abs(predicted / measured - 1) for predicted, measured in pairs)
 
 
 def _show(value: Any) -> str:
@@ -130,9 +155,7 @@ def _warnings(profile: ProfileResult) -> Iterator[str]:
     if check is None or check.requests < _FEWEST_TO_CHECK:
         more = "--duration" if profile.cost_usd is None else "--duration or --max-cost-usd"
         yield f"Too few requests fitted into the run to check the profile well. Raise {more}."
-    elif any(
-        abs(m / r - 1) > _POOR_ERROR for m, r in zip(check.predicted, check.measured, strict=True)
-    ):
+    elif _worst_error(check) > _POOR_ERROR:
         yield (
             f"The profile missed unseen traffic by over {_POOR_ERROR:.0%}. Check that nothing else "
             "uses the endpoint, or raise --duration."

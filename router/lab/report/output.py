@@ -20,6 +20,7 @@ class ReportOutput:
     def __init__(self, as_json: bool = False, out: Path | None = None) -> None:
         self._as_json = as_json
         self._out = out
+        self._can_plot = importlib.util.find_spec("matplotlib") is not None
         if out is None:
             return
         if out.suffix.lower() not in (".html", ".htm"):
@@ -27,29 +28,37 @@ class ReportOutput:
                 f"--out writes an HTML page, so name it REPORT.html, not {out}. "
                 "For JSON, use --json > FILE."
             )
-        if importlib.util.find_spec("matplotlib") is None:
-            raise LabError(f"--out draws with matplotlib, so it {needs_extra('lab')}")
         check_writable(out)
+        if not self._can_plot:
+            _warn(
+                f"{out} will have its tables but no plots, as matplotlib is not installed. After "
+                "make run, add it with .venv/bin/pip install matplotlib. Any other install "
+                f"{needs_extra('lab')}."
+            )
 
     def emit(self, report: LabReport) -> None:
         if self._as_json:
-            document = {"version": report.version, "command": report.command, **report.data}
+            document = {"version": report.version, "command": report.command}
+            document |= {"verdict": report.verdict.text, **report.data}
             document.setdefault("warnings", report.warnings)
             sys.stdout.flush()
             sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
             sys.stdout.flush()
         else:
             print_report(report, open_console())
-        stderr = open_console(stderr=True)
         for warning in report.warnings:
-            stderr.print(plain(f"Warning: {warning}", "yellow"), soft_wrap=True)
+            _warn(warning)
         if self._out is not None:
-            page = render_html(report)
+            page = render_html(report, with_plots=self._can_plot)
             try:
                 self._out.write_text(page, encoding="utf-8", errors="replace")
             except OSError as error:
                 raise LabError(f"Cannot write {self._out}: {error.strerror}.") from None
-            stderr.print(plain(f"Wrote {self._out}"), soft_wrap=True)
+            open_console(stderr=True).print(plain(f"Wrote {self._out}"), soft_wrap=True)
+
+
+def _warn(text: str) -> None:
+    open_console(stderr=True).print(plain(f"Warning: {text}", "yellow"), soft_wrap=True)
 
 
 def check_writable(path: Path) -> None:

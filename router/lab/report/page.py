@@ -6,10 +6,14 @@ from importlib import resources
 from router.lab.report.parts import LabReport, Plot, Section, Stat, Table
 from router.lab.report.plots import render_svg
 
+_NO_PLOTS = "The plots were left out, as matplotlib was not installed."
 
-def render_html(report: LabReport) -> str:
+
+def render_html(report: LabReport, *, with_plots: bool) -> str:
     css = resources.files("router.lab.report").joinpath("page.css").read_text(encoding="utf-8")
     warnings = "".join(f'<p class="warning">{escape(text)}</p>' for text in report.warnings)
+    sections = [it for it in report.sections if with_plots or not isinstance(it, Plot)]
+    left_out = "" if len(sections) == len(report.sections) else _NO_PLOTS
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -17,6 +21,7 @@ def render_html(report: LabReport) -> str:
 <meta http-equiv="content-security-policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>{escape(report.title)}</title>
 <style>{css}</style>
+<p class="verdict {report.verdict.tone}">{escape(report.verdict.text)}</p>
 <header>
 <p class="command">latency-router {escape(report.command)}</p>
 <h1>{escape(report.title)}</h1>
@@ -24,7 +29,8 @@ def render_html(report: LabReport) -> str:
 </header>
 {warnings}
 <div class="stats">{"".join(map(_stat, report.stats))}</div>
-<main>{"".join(map(_section, report.sections))}</main>
+<main>{"".join(map(_section, sections))}</main>
+{_note(left_out)}
 </html>
 """
 

@@ -4,13 +4,21 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 NO_VALUE = "-"
 _NUMBER = re.compile(r"[-+<>~]?\s?\$?\d[\d,.]*\s?(%|[a-zµ/]{1,5})?")
+
+
+@dataclass(frozen=True, slots=True)
+class Conclusion:
+    """The verdict in plain words, with which a report opens. The tone only colours it."""
+
+    text: str
+    tone: Literal["good", "mixed", "bad"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,12 +71,13 @@ Section = Table | Plot | Text
 @dataclass(slots=True)
 class LabReport:
     command: str
+    verdict: Conclusion
     title: str
     subtitle: str = ""
     stats: Sequence[Stat] = ()
     warnings: Sequence[str] = ()
     sections: Sequence[Section] = ()
-    # What `--json` prints, after `version` and `command`. Dataclasses are fine.
+    # What `--json` prints, after `version`, `command` and `verdict`. Dataclasses are fine.
     data: Mapping[str, Any] = field(default_factory=dict)
     # Of that JSON. Raise it when a field is removed or changes its meaning.
     version: int = 1

@@ -16,6 +16,7 @@ from router.lab.report.parts import LabReport, Plot, Table
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LOG_INTERVAL_S = 10.0
 _MAX_WHOLE_CHARS = 16
+_TONE_STYLES = {"good": "bold green", "mixed": "bold yellow", "bad": "bold red"}
 
 
 def plain(text: str, style: str = "") -> rich.text.Text:
@@ -34,6 +35,7 @@ def open_console(*, stderr: bool = False) -> Console:
 
 
 def print_report(report: LabReport, console: Console) -> None:
+    console.print(plain(report.verdict.text, _TONE_STYLES[report.verdict.tone]), end="\n\n")
     console.print(plain(report.title, "bold"))
     if report.subtitle:
         console.print(plain(report.subtitle, "dim"))

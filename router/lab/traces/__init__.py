@@ -10,6 +10,7 @@ from router.lab.traces.errors import BadLine
 from router.lab.traces.files import DelimitedFile, is_filler, json_records, open_lines
 from router.lab.traces.gateway_log import is_gateway_log, read_gateway_log
 from router.lab.traces.hints import Hints, parse_hints
+from router.lab.traces.litellm import is_litellm_log, read_litellm_log
 from router.lab.traces.reader import Reader
 from router.lab.traces.weka import Replay, is_weka, replay_weka
 from router.lab.workload import Workload
@@ -69,6 +70,11 @@ def _read(
     else:
         table = DelimitedFile(lines, hints.columns)
         delimiter, records = table.delimiter, table.records()
+
+    leading = list(islice(records, 1))
+    records = chain(leading, records)
+    if leading and is_litellm_log(leading[0].names) and not hints.columns:
+        return read_litellm_log(records, hints, delimiter)
 
     held = list(islice(records, first and first + _LOOK_AHEAD_ROWS))
     reader = Reader(hints, classes, delimiter)

@@ -17,6 +17,7 @@ import msgspec
 
 from router.lab.errors import LabError
 from router.lab.traces.columns import (
+    REQUIRED,
     count_required,
     find_columns,
     simplify,
@@ -34,6 +35,8 @@ _NOT_TEXT = {
     b"version https://git-lfs": "a Git LFS pointer, without the data",
 }
 _HEADER_WITHIN_LINES = 50
+# A log may keep each prompt in a cell, and the csv module stops at 128 KiB by default.
+_MAX_CELL_CHARS = 64 << 20
 _DELIMITERS = ",;\t| "
 _SUMMARY_WORDS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 _COMMENTS = ("#", "//", "```")
@@ -134,14 +137,9 @@ class DelimitedFile:
     """Delimited text. Titles above the header, a row of units and totals are passed over."""
 
     def __init__(self, lines: Iterator[str], chosen: Mapping[str, str]) -> None:
+        csv.field_size_limit(_MAX_CELL_CHARS)
         head = list(islice(lines, _HEADER_WITHIN_LINES))
-        splits = [
-            (index, delimiter, _split(line, delimiter))
-            for index, line in enumerate(head)
-            for delimiter in _DELIMITERS
-            if line.strip()
-        ]
-        index, self.delimiter, header = max(splits, key=lambda it: count_required(it[2], chosen))
+        index, self.delimiter, header = _find_header(head, chosen)
         self._header = index + 1, tuple(name.strip() for name in header)
         self._lines = chain(head[index + 1 :], lines)
         self._chosen = chosen
@@ -176,6 +174,19 @@ class DelimitedFile:
                 yield Record(number, names, cells)
         except csv.Error as error:
             raise BadLine(line + 1, f"{error}. Is a quote left open?") from None
+
+
+def _find_header(head: Sequence[str], chosen: Mapping[str, str]) -> tuple[int, str, list[str]]:
+    """The line's index, the delimiter and the names that give the most required columns."""
+    splits = []
+    for index, line in enumerate(head):
+        for delimiter in _DELIMITERS if line.strip() else "":
+            names = _split(line, delimiter)
+            # Look no further than need be: the rows below may hold whole prompts.
+            if (found := count_required(names, chosen)) == len(REQUIRED):
+                return index, delimiter, names
+            splits.append((found, (index, delimiter, names)))
+    return max(splits, key=lambda split: split[0])[1]
 
 
 def _split(line: str, delimiter: str) -> list[str]:

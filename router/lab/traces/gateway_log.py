@@ -1,6 +1,7 @@
 """The gateway's own JSON log, among whatever else a terminal, Docker or Kubernetes put there."""
 
 import json
+import math
 import random
 import re
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from router.lab.traces.errors import BadLine
 from router.lab.traces.files import json_values
 from router.lab.traces.numbers import MAX_TOKENS
 from router.lab.words import counted
-from router.lab.workload import Arrival, Workload
+from router.lab.workload import Arrival, Logged, Workload
 from router.policy.budget import BUILT_IN_CLASSES, Budget, OnMiss
 
 _VERSION = 1
@@ -61,6 +62,16 @@ class _Entry(msgspec.Struct):
     model: str = ""
     max_tokens: int | None = None
     operation: str = "chat"
+    error_code: str | None = None
+    cost_usd: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
+    ttft_ms: float | None = None
+    latency_ms: float | None = None
+
+    def as_logged(self) -> Logged:
+        ttft_s = self.ttft_ms and self.ttft_ms / 1000
+        latency_s = self.latency_ms and self.latency_ms / 1000
+        answered = self.output_tokens and not self.error_code
+        return Logged(self.model, self.cost_usd, ttft_s, latency_s if answered else math.inf)
 
 
 class _Envelope(msgspec.Struct):
@@ -112,8 +123,6 @@ def read_gateway_log(lines: Iterator[str], opening: str) -> tuple[Workload, list
             f"{counted(len(demand) - len(lengths), 'request')} got no answer, so each was given "
             "the length of another's."
         )
-    if len(models := sorted({entry.model for entry in demand})) > 1:
-        warnings.append(f"It mixes the models {', '.join(models)}. All are read as one's traffic.")
 
     rng = random.Random(0)
     budgets = {budget: budget.as_budget() for budget in {entry.budget for entry in demand}}
@@ -124,6 +133,7 @@ def read_gateway_log(lines: Iterator[str], opening: str) -> tuple[Workload, list
             entry.output_tokens or min(rng.choice(lengths), entry.max_tokens or MAX_TOKENS),
             streamed=entry.streamed,
             budget=budgets[entry.budget],
+            logged=entry.as_logged(),
         )
         for entry in demand
     ], warnings
