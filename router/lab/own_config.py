@@ -15,6 +15,8 @@ from router.policy.budget import Budget
 # These say who may call and how backends are reached, which changes nothing in a simulation.
 _UNUSED_SECTIONS = ("server", "keys", "teams", "state", "telemetry")
 _UNUSED_BACKEND_KEYS = ("tls", "drain", "set_fields")
+# How a URL begins that stands in for one whose variable is not set.
+UNSET_URL = "http://unset.invalid/"
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +108,7 @@ class _KeylessDocument(Document[Config]):
             if path[0:1] != ("backends",) or path[2:3] != ("url",):
                 raise
             # An address only finds what was learned, and tells one replica from another.
-            return f"http://unset-{'-'.join(path[3:]) or 0}.invalid"
+            return UNSET_URL + "-".join(("replica", *path[3:]))
 
     def _read_mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
         if len(path) == 2 and path[0] == "backends":

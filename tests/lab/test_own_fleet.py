@@ -78,7 +78,7 @@ def test_the_saving_is_against_what_the_log_paid_to_others():
     )
     assert savings["saved_usd"] == approx(0.1 - savings["simulated"]["metered_usd"])
     assert report["verdict"].startswith("In simulation, the gateway would have saved $")
-    assert report["verdict"].endswith("an assumed speed for gpu and groq.")
+    assert report["verdict"].endswith("speed for gpu and groq, and an assumed price for groq.")
     assert report["speeds"][0]["assumed_as"] == "gpt-oss-120b on h100x2"
     assert list(report["routers"][0]["met_share_by_class"]) == ["support"]
     assert "SECRET" not in json.dumps(report) + Path("page.html").read_text()
@@ -109,6 +109,12 @@ def test_the_gateways_own_log_gives_its_spend():
     savings = report_of("simulate", "--trace", log)["savings"]
     assert savings["logged"]["metered_usd"] == approx(spent_usd)
     assert report_of("simulate", "--trace", log, "--speed", 2)["savings"]["saved_usd"] is None
+
+
+def test_a_model_that_groq_has_no_known_price_for_is_flagged():
+    Path("router.yaml").write_text(CONFIG.replace("gpt-oss-120b}", "other}"))
+    warnings = simulate([payload(0)])["warnings"]
+    assert any("list price for llama-3.3-70b-versatile is assumed" in text for text in warnings)
 
 
 def test_one_backend_with_no_price_and_no_log_is_simulated():
@@ -144,10 +150,9 @@ def test_a_plan_always_shows_todays_fleet_and_its_neighbours(choice, names):
         (CONFIG, ["--model", "small", "--add", "gpu.yaml"], "Rename it"),
         (CONFIG, ["--model", "small", "--trace", "log.jsonl"], "no request for small"),
         (CONFIG.replace("3.6", '"${ABSENT_PRICE}"'), [], "ABSENT_PRICE is not set"),
-        (CONFIG.replace("gpt-oss-120b}", "other}"), [], "groq has no price"),
         ("model_list: []", [], "is LiteLLM's config"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_bad_input_is_refused_with_its_cause(config, arguments, message):
     Path("router.yaml").write_text(config)

@@ -5,15 +5,16 @@ it is assumed: that of the most similar option in the shipped catalogue.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from backends.sim.fleet import SimBackend
+from backends.sim.hosted import HostedProfile
 from backends.types import Price
 from router.config.schema import BackendConfig, suggest
 from router.lab.errors import LabError
-from router.lab.own_config import OwnModel, upstream_model
+from router.lab.own_config import UNSET_URL, OwnModel, upstream_model
 from router.lab.plan.catalogue import QUOTAS, Catalogue, CatalogueOption, Source
 from router.lab.plan.learned import LearnedSpeeds, read_learned
 from router.lab.plan.offers import is_model, load_catalogue
@@ -33,8 +34,11 @@ class OwnBackend:
     assumed_as: str | None
 
     def simulated(self) -> SimBackend:
-        option = self.option
-        return SimBackend(self.name, option.kind, option.profile(), self.price, self.replicas)
+        profile = self.option.profile()
+        if isinstance(profile, HostedProfile) and self.price.cached_input is not None:
+            # A price for cached input says that the API has a prompt cache.
+            profile = replace(profile, cache_hit_share=1.0)
+        return SimBackend(self.name, self.option.kind, profile, self.price, self.replicas)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +51,15 @@ class OwnFleet:
 
     @property
     def caveat(self) -> str:
-        """A sentence for a verdict, if any speed is assumed."""
-        assumed = joined([backend.name for backend in self.backends if backend.speed == "assumed"])
-        return assumed and f"This rests on an assumed speed for {assumed}."
+        """A sentence for a verdict, if any speed or price is assumed."""
+        assumed = {
+            "speed": [it.name for it in self.backends if it.speed == "assumed"],
+            "price": [name for name, it in self.model.backends.items() if it.price is None],
+        }
+        parts = [
+            f"an assumed {what} for {joined(names)}" for what, names in assumed.items() if names
+        ]
+        return f"This rests on {', and '.join(parts)}." if parts else ""
 
 
 def own_fleet(
@@ -124,7 +134,7 @@ class _Builder:
         option: dict[str, Any] = {
             "kind": backend.kind,
             "served_as": served_as,
-            "url": backend.url[0] if backend.url else None,
+            "url": next((url for url in backend.url if not url.startswith(UNSET_URL)), None),
             "watts": backend.watts,
             **_within_limits(keys, backend),
         }
@@ -157,18 +167,20 @@ class _Builder:
         if backend.kind != "groq":
             self.warnings.append(f"{name} has no price in the config, so it is taken to be free.")
             return Price()
-        for option in self._shipped.options.values():
-            if option.per_token and option.served_as == backend.model:
-                price = option.per_token.price()
-                self.warnings.append(
-                    f"{name} has no price in the config, so Groq's list price is assumed: "
-                    f"${price.input:g} in and ${price.output:g} out per million tokens."
-                )
-                return price
-        raise LabError(
-            f"--config: {name} has no price, and a simulation does not ask Groq for it. "
-            "Add price: {input: ..., output: ...} to it, in USD per million tokens."
+        # The gateway would ask Groq. For a model that is not listed, the dearest price is taken.
+        listed = {
+            option.served_as: option.per_token.price()
+            for option in self._shipped.options.values()
+            if option.per_token
+        }
+        dearest = max(listed, key=lambda id_: listed[id_].input)
+        priced_as = backend.model if backend.model in listed else dearest
+        price = listed[priced_as]
+        self.warnings.append(
+            f"{name} has no price in the config, so Groq's list price for {priced_as} is assumed: "
+            f"${price.input:g} in and ${price.output:g} out per million tokens."
         )
+        return price
 
     def _assume(self, backend: BackendConfig, price: Price) -> tuple[dict[str, Any], str]:
         """The speed of the shipped option that is nearest in kind, then model, then rent."""

@@ -9,16 +9,15 @@ from router.lab.report import Conclusion, percent, usd
 
 
 def verdict_on_plan(plan: FleetPlan, own: OwnFleet | None, around: Sequence[Resized]) -> Conclusion:
-    sentences = [*_of_today(around, plan.target), _of_winner(plan)]
+    sentences = [*_of_today(around, plan.target), _of_winner(plan, around[0] if around else None)]
     if own and own.caveat:
         sentences.append(own.caveat)
     text = f"In simulation, {sentences[0][0].lower()}{' '.join(sentences)[1:]}"
-    if around and not around[0].meets_target:
-        return Conclusion(text, "bad")
-    return Conclusion(text, "good" if plan.fleets[0].meets_target else "bad")
+    on_target = around[0].meets_target if around else plan.fleets[0].meets_target
+    return Conclusion(text, "good" if on_target else "bad")
 
 
-def _of_winner(plan: FleetPlan) -> str:
+def _of_winner(plan: FleetPlan, today: Resized | None) -> str:
     winner, target = plan.fleets[0], f"{100 * plan.target:g}%"
     if not winner.meets_target:
         return (
@@ -26,6 +25,8 @@ def _of_winner(plan: FleetPlan) -> str:
             f"{winner.name}, meets {percent(winner.met_share)}."
         )
     needing = " with no purchase" if "bought" not in plan.listed.pay else ""
+    if today and today.meets_target and winner.monthly_usd > today.monthly_usd - 1:
+        return f"No other fleet that was searched is cheaper{needing}."
     bought = ", bought" if winner.needs_purchase else ""
     return (
         f"The cheapest fleet that meets {target} of budgets{needing} is {winner.name}{bought}, "
