@@ -75,6 +75,8 @@ class Upstream:
         self.url = api_root(target.url, self.bare_host_path)
         self.model = UpstreamModel("")
         self.reasoning_field = ReasoningField(self.known_reasoning_field or "reasoning_content")
+        # It was asked for its models, and replied with no list. Some kinds are never asked.
+        self.withholds_models = False
         self._path = urlsplit(self.url).path
         self._pool = Pool(self.url, target.address, target.tls)
         if other_url := other_root(target.url, self.bare_host_path):
@@ -93,12 +95,14 @@ class Upstream:
         """What the server offers, or `None` if it has no way to say."""
         try:
             body = await self._look_up(f"{self._path}/models")
-            return None if body is None else read_models(body)
+            models = None if body is None else read_models(body)
         except (Broken, Rejected, Unsuited) as error:
             # A hosted API may keep its list from a key that can chat, or shape it as it likes.
             if self.lists_models or error.status not in (200, 400, 403, 422, 500):
                 raise
-            return None
+            models = None
+        self.withholds_models = models is None
+        return models
 
     def find_model(self, models: list[UpstreamModel] | None, wanted: str | None) -> UpstreamModel:
         """The wanted model among those that the server lists, or else the server's own."""

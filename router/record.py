@@ -14,8 +14,9 @@ from router.policy.types import Candidate, Decision, Move
 
 Result = Literal["met", "missed", "rejected", "cancelled"]
 Role = Literal["first", "hedge", "failover", "continuation"]
-# down: not discovered yet, or serving another model. resting: in a cooldown. open, half_open: its
-# breaker's states. draining, drained: taken out of service, with and without attempts in flight.
+# down: not discovered yet, serving another model, or not answering polls. resting: in a cooldown.
+# open, half_open: its breaker's states. draining, drained: taken out of service, with and without
+# attempts in flight.
 EndpointState = Literal["up", "down", "resting", "open", "half_open", "draining", "drained"]
 
 
@@ -101,6 +102,8 @@ class RequestRecord:
     held_s: float = 0.0
     # From arrival to the first dispatch, less the upload and the time held.
     gateway_delay_s: float = 0.0
+    # Its place among the recent requests, by when it ended or, while open, by when it began.
+    position: int = 0
 
     @property
     def tpot_s(self) -> float | None:
@@ -148,6 +151,15 @@ class RequestRecord:
 
 
 @dataclass(frozen=True, slots=True)
+class Slowdown:
+    """How slow the policy believes an endpoint to be, apart from its load."""
+
+    # A typical answer's predicted time, over the least that this has been.
+    ratio: float
+    measured_s_ago: float
+
+
+@dataclass(frozen=True, slots=True)
 class EndpointStatus:
     """One endpoint at one moment, for gauges and the status page."""
 
@@ -164,6 +176,12 @@ class EndpointStatus:
     in_flight: int
     load: EngineLoad | None
     quota: Quota | None
+    # It is up or resting, or its breaker is half open after an outage that is known to be over.
+    healthy: bool
+    # Since a poll or a request last showed whether it works. `None` if nothing has yet.
+    checked_s_ago: float | None
+    # `None` until its speed has been learned.
+    slowdown: Slowdown | None
 
 
 def backend_of(endpoint: str) -> str:

@@ -62,6 +62,7 @@ groups:
         expr: |
           max by (job, backend) (router_backend_info{job="latency-router"})
           unless max by (job, backend) (router_endpoint_state{job="latency-router", state=~"up|resting"}) == 1
+          unless max by (job, backend) (router_endpoint_healthy{job="latency-router"}) == 1
           unless min by (job, backend) (
             sum without (state) (router_endpoint_state{job="latency-router", state=~"draining|drained"})
           ) == 1

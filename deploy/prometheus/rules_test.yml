@@ -84,6 +84,10 @@ tests:
       - {series: 'router_backend_info{job="latency-router", backend="tpu"}', values: 1x10}
       - {series: 'router_backend_info{job="latency-router", backend="groq"}', values: 1x10}
       - {series: 'router_backend_info{job="latency-router", backend="pods"}', values: 1x10}
+      # One that is back after an outage stays half open until it is used.
+      - {series: 'router_backend_info{job="latency-router", backend="idle"}', values: 1x10}
+      - series: router_endpoint_healthy{job="latency-router", backend="idle", endpoint="idle"}
+        values: 1x10
       # One that is all drained is no fault. One that is half drained and half dead is.
       - {series: 'router_backend_info{job="latency-router", backend="spare"}', values: 1x10}
       - series: router_endpoint_state{job="latency-router", backend="spare", endpoint="spare", state="drained"}

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, ConfigDict, Field
 from starlette.routing import NoMatchFound
 
 from backends.replies import encode
@@ -30,6 +31,32 @@ _PAGE_HEADERS = {
     ),
     "x-content-type-options": "nosniff",
 }
+
+
+class DecisionQuery(BaseModel):
+    # Reject unknown parameters, or a misspelt filter would silently return everything.
+    model_config = ConfigDict(extra="forbid")
+
+    limit: int = Field(50, ge=1, le=500)
+    result: Literal[Result, "open"] | None = None
+    backend: str | None = None
+    request_id: str | None = None
+    key: str | None = Field(None, description="The key's name in the config")
+    team: str | None = None
+    model: str | None = None
+    class_: str | None = Field(None, alias="class")
+    # Not an offset, which new requests would shift between one page and the next.
+    before: int | None = Field(None, description="The `next_before` of the previous page")
+
+    def allows(self, record: RequestRecord) -> bool:
+        """The filters that do not depend on whether the request is still open."""
+        return (
+            (self.before is None or record.position < self.before)
+            and self.key in (None, record.key)
+            and self.team in (None, record.team)
+            and self.model in (None, record.model)
+            and self.class_ in (None, record.budget.class_name)
+        )
 
 
 def page_routes() -> APIRouter:
@@ -66,7 +93,11 @@ def admin_routes(gateway: Gateway) -> APIRouter:
     @routes.get("/status")
     async def status(request: Request) -> Response:
         """Budgets by class, the backends, and five minutes of token rates."""
-        extras = {"backend_caps": lists.backend_caps(), "demo": _is_demo(request)}
+        extras = {
+            "backend_caps": lists.backend_caps(),
+            "demo": _is_demo(request),
+            "draining": gateway.draining,
+        }
         return _json(Status(telemetry).overview() | extras)
 
     @routes.get("/backends")
@@ -85,15 +116,12 @@ def admin_routes(gateway: Gateway) -> APIRouter:
         return _json(lists.keys(query))
 
     @routes.get("/decisions")
-    async def decisions(
-        limit: Annotated[int, Query(ge=1, le=500)] = 50,
-        result: Literal[Result, "open"] | None = None,
-        backend: str | None = None,
-        request_id: str | None = None,
-    ) -> Response:
+    async def decisions(query: Annotated[DecisionQuery, Query()]) -> Response:
         """The latest requests to have ended or, with `result=open`, those still running."""
-        found = recent.find(result, backend, request_id)
-        return _json({"data": [describe(record) for record in islice(found, limit)]})
+        found = filter(query.allows, recent.find(query.result, query.backend, query.request_id))
+        page = list(islice(found, query.limit))
+        next_before = page[-1].position if next(found, None) else None
+        return _json({"data": [describe(record) for record in page], "next_before": next_before})
 
     @routes.get("/decisions/{request_id}")
     async def decision(request_id: str) -> Response:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from math import inf
 from time import monotonic
 
-from backends.errors import Broken, Rejected, Unreachable, UpstreamError, WrongModel
+from backends.errors import Broken, Rejected, TimedOut, Unreachable, UpstreamError, WrongModel
 from backends.features import Features
 from backends.models import UpstreamModel
 from backends.tasks import keep_running
@@ -18,7 +18,7 @@ from router.config.schema import BackendConfig
 from router.fleet.health import Health
 from router.policy.policy import Policy
 from router.policy.types import EndpointSpec
-from router.record import EndpointState, EndpointStatus
+from router.record import EndpointState, EndpointStatus, Slowdown
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,8 @@ _LOAD_INTERVAL_S = 0.5
 _LIST_INTERVAL_S, _HOSTED_LIST_INTERVAL_S, _MIN_LIST_INTERVAL_S = 5.0, 60.0, 0.1
 _FIRST_RETRY_S, _MAX_RETRY_S = 0.25, 5.0
 _WARNING_INTERVAL_S = 60.0
+# In reply to a poll: its key is no longer taken, or a proxy cannot reach it.
+_DOWN_STATUSES = (401, 502, 503, 504)
 
 
 class Endpoint:
@@ -61,6 +63,10 @@ class Endpoint:
         self._list_now = asyncio.Event()
         self._next_listing = asyncio.Event()
         self._load: EngineLoad | None = None
+        self._poll_answered_at = self._poll_failed_at = -inf
+        self._poll_error: UpstreamError | None = None
+        # The least time that a typical answer from this model has been predicted to take.
+        self._fastest_answer_s = inf
         self._policy = policy
         self._on_listed = on_listed
         self._logged_state: EndpointState = "up"
@@ -158,11 +164,8 @@ class Endpoint:
             log.warning(f"Backend %s {text}", self.name, *values)
 
     def status(self, now: float) -> EndpointStatus:
-        state = self.health.state(now) if self.spec else "down"
-        why = self.health.why if self.spec else self.down_error.summary
-        if self.removed or self.health.draining:
-            state = "draining" if self.health.flights else "drained"
-            why = "was removed from the fleet" if self.removed else self.health.why
+        state, why = self._state(now)
+        checked_at = max(self._heard_at, self._poll_failed_at, self.health.failed_at)
         return EndpointStatus(
             name=self.name,
             backend=self.backend,
@@ -175,7 +178,49 @@ class Endpoint:
             in_flight=len(self.health.flights),
             load=self._load,
             quota=self.quota,
+            healthy=state in ("up", "resting") or (state == "half_open" and self._is_back),
+            checked_s_ago=now - checked_at if self.spec and checked_at > -inf else None,
+            slowdown=self._slowdown(now),
         )
+
+    @property
+    def _heard_at(self) -> float:
+        """When it last answered a poll or a request."""
+        return max(self._poll_answered_at, self.health.answered_at)
+
+    @property
+    def _is_back(self) -> bool:
+        return self.health.was_unreachable and self._heard_at > self.health.opened_at
+
+    def _state(self, now: float) -> tuple[EndpointState, str]:
+        """Polls add to what is reported, but not to routing: a hung engine still answers them."""
+        health = self.health
+        if self.removed or health.draining:
+            why = "was removed from the fleet" if self.removed else health.why
+            return "draining" if health.flights else "drained", why
+        if not self.spec:
+            return "down", self.down_error.summary
+        state = health.state(now)
+        is_silent = self._poll_failed_at > self._heard_at and not health.is_working(now)
+        if self._poll_error and is_silent and state != "open":
+            return "down", self._poll_error.summary
+        if state in ("open", "half_open") and health.answered_at > health.opened_at:
+            return state, "is answering again, and gets more requests with each answer"
+        if state in ("open", "half_open") and self._is_back:
+            return state, "is reachable again, and its next requests are its trial"
+        return state, health.why
+
+    def _slowdown(self, now: float) -> Slowdown | None:
+        """Statuses are read every second, which is often enough to see it at its fastest."""
+        speed = self._policy.speed_of(self.name) if self.spec and not self.removed else None
+        if speed is None or speed.observed_at is None:
+            return None
+        answer_s = speed.typical_answer_s
+        if speed.is_settled:
+            self._fastest_answer_s = min(self._fastest_answer_s, answer_s)
+        if self._fastest_answer_s == inf:
+            return None
+        return Slowdown(max(answer_s / self._fastest_answer_s, 1.0), now - speed.observed_at)
 
     def _log_state(self, error: UpstreamError | None = None) -> None:
         state = self.health.state(monotonic())
@@ -198,7 +243,9 @@ class Endpoint:
             listing.set()
 
             listed_at = monotonic()
-            if self.spec and (answered or self.is_hosted):
+            # A connection that is refused counts against no API's limits.
+            is_unreachable = isinstance(self._poll_error, Unreachable)
+            if self.spec and (answered or (self.is_hosted and not is_unreachable)):
                 wait_s = _HOSTED_LIST_INTERVAL_S if self.is_hosted else _LIST_INTERVAL_S
                 retry_s = _FIRST_RETRY_S
             else:
@@ -208,13 +255,19 @@ class Endpoint:
 
     async def _list_models(self) -> bool:
         """Whether the server answered."""
+        asked_at = monotonic()
         try:
-            listed = await self.upstream.list_models() or self.listed
+            models = await self.upstream.list_models()
+            self._poll_error = None
+            if models is not None or self.upstream.withholds_models:
+                self._poll_answered_at = monotonic()
+            listed = models or self.listed
             if listed != self.listed or not self.spec:
                 self.listed, self.has_answered = listed, True
                 self._on_listed(self)
         except UpstreamError as error:
             self._note_down(error)
+            self._note_failed_poll(error, asked_at)
         except Exception as error:
             # Requests wait on `tried`, so nothing that a server sends may end this task.
             self._note_down(Broken(f"gave an unreadable model list ({type(error).__name__})"))
@@ -228,6 +281,8 @@ class Endpoint:
             log.info("Backend %s is up, with model %s.", self.name, model.id)
         elif self._model and self._model.id != model.id:
             log.warning("Backend %s now serves %s, not %s.", self.name, model.id, self._model.id)
+        if not (self._model and self._model.id == model.id):
+            self._fastest_answer_s = inf
         self._model = model
         if spec != self.spec:
             self.spec = spec
@@ -259,12 +314,19 @@ class Endpoint:
         )
 
     def _note_down(self, error: UpstreamError) -> None:
-        # While a server has the right model, its health depends only on its answers to requests.
+        # While a server has the right model, only its answers to requests take it out of rotation.
         if self.spec:
             return
         if error.summary != self.down_error.summary and not self.health.draining:
             log.warning("Backend %s %s. It will be tried again.", self.name, error.summary)
         self.down_error = error
+
+    def _note_failed_poll(self, error: UpstreamError, asked_at: float) -> None:
+        """It is dated by its start, so that an answer which came meanwhile outweighs it."""
+        if isinstance(error, Unreachable | TimedOut) or error.status in _DOWN_STATUSES:
+            self._poll_error, self._poll_failed_at = error, asked_at
+        else:
+            self._poll_error = None
 
     async def _follow_load(self, until: float) -> None:
         while (now := monotonic()) < until and not self._list_now.is_set():
@@ -274,8 +336,12 @@ class Endpoint:
             except UpstreamError as error:
                 self._load = None
                 has_gauges = (error.status or 500) >= 500
+                # Any other failure may be that of /metrics alone.
+                if isinstance(error, Unreachable):
+                    self._note_failed_poll(error, now)
             self._note_sleep(bool(self._load and self._load.asleep))
             if self._load:
+                self._poll_answered_at = monotonic()
                 self._policy.observe_load(self.name, self._load, monotonic())
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LOAD_INTERVAL_S if has_gauges else until - now):

@@ -60,6 +60,8 @@ class Health:
         self.rejects_wrongly = False
         self.flights: set[Flight] = set()
         self.opened_at = -inf
+        # The breaker last opened because no connection could be made.
+        self.was_unreachable = False
         self._last_failure = ""
         self._answered_at = self._failed_at = self._rejected_at = -inf
         self._failures = 0.0
@@ -84,6 +86,14 @@ class Health:
         if self.draining:
             return "is out of service (drain)"
         return "is asleep" if self.asleep else self._last_failure
+
+    @property
+    def answered_at(self) -> float:
+        return self._answered_at
+
+    @property
+    def failed_at(self) -> float:
+        return self._failed_at
 
     @property
     def back_at(self) -> float:
@@ -197,7 +207,7 @@ class Health:
         if isinstance(error, Blocked):
             self._pause_s = _MAX_PAUSE_S
         self._last_failure = error.summary
-        self.opened_at = now
+        self.opened_at, self.was_unreachable = now, isinstance(error, Unreachable)
         self._open_until = now + self._pause_s
         self._pause_s = min(2 * self._pause_s, _MAX_PAUSE_S)
         self._half_open_limit = 1

@@ -23,6 +23,7 @@ from router.policy.model.lengths import LengthModel
 from router.policy.model.lru import LruDict
 from router.policy.model.miss_penalty import MissPenalties
 from router.policy.model.peers import Peers
+from router.policy.model.speed import SpeedModel
 from router.policy.queue import Queue, overdue_at
 from router.policy.score import Option, Ranking
 from router.policy.types import (
@@ -293,6 +294,11 @@ class Policy:
         """Take a reading of the engine's own gauges."""
         if endpoint := self._endpoints.get(name):
             endpoint.observe_load(load, now)
+
+    def speed_of(self, name: str) -> SpeedModel | None:
+        """What has been learned of an endpoint's speed, for reading only."""
+        endpoint = self._endpoints.get(name)
+        return endpoint.speed if endpoint else None
 
     def team_shares(self, now: float) -> list[TeamShare]:
         """The teams that have lately asked for owned capacity."""

@@ -174,6 +174,8 @@ def _score(
     misses = forecast.miss_risk
     if not option.fits:
         misses += tuning.LATENESS_MISSES * forecasts.log_lateness(request, forecast, now)
+        candidate.miss_risk = forecast.miss_risk
+        candidate.worst_limit = forecasts.worst_limit(request, endpoint, forecast, now)
     misses += tuning.QUOTA_SCARCITY_MISSES * endpoint.quota.scarcity(request, option.price, now)
     penalty = misses * request.miss_penalty
     if penalty <= tuning.NEGLIGIBLE_SCORE:

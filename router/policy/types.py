@@ -286,6 +286,11 @@ class Flight:
     owned_usd: float = 0.0
 
 
+# The limits of a budget. `combined` is the one deadline that those on TTFT and TPOT make for an
+# answer that is not streamed.
+LimitName = Literal["ttft", "tpot", "latency", "combined"]
+
+
 @dataclass(slots=True)
 class Candidate:
     """One endpoint as a decision saw it. Predictions run from the request's arrival."""
@@ -300,6 +305,10 @@ class Candidate:
     cost_usd: float | None = None
     # The prompt tokens that it is expected to have cached.
     cached_tokens: float = 0.0
+    # Only if it is predicted to miss: the chance of that, and the limit that it is furthest over,
+    # with that limit's seconds and the predicted seconds.
+    miss_risk: float | None = None
+    worst_limit: tuple[LimitName, float, float] | None = None
 
 
 class TeamShare(NamedTuple):

@@ -171,6 +171,8 @@ class Counters:
         self.callers = Callers()
         self.engine_caches = EngineCaches()
         self.refused = _counts("invalid_request", "invalid_api_key", "overloaded")
+        # Those of them that were sound, but met a limit on open requests, or a shutdown.
+        self.refused_at_limit = 0
         self.reloads = _counts("ok", "failed")
         self.last_reload_ok = True
         self.policy_errors = 0

@@ -24,6 +24,9 @@ class CounterSample:
     cache_hits: Counter[str] = field(default_factory=Counter)
     # By class and result.
     results: Counter[tuple[str, str]] = field(default_factory=Counter)
+    # Requests that were turned away before they had a class.
+    refused: int = 0
+    refused_at_limit: int = 0
 
     @property
     def missed(self) -> int:
@@ -31,7 +34,11 @@ class CounterSample:
 
 
 def take_sample(counters: Counters) -> CounterSample:
-    sample = CounterSample(monotonic())
+    sample = CounterSample(
+        monotonic(),
+        refused=sum(counters.refused.values()),
+        refused_at_limit=counters.refused_at_limit,
+    )
     sample.cache_queries.update(counters.engine_caches.queries)
     sample.cache_hits.update(counters.engine_caches.hits)
     for (_, backend), route in counters.routes.items():

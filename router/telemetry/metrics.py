@@ -67,6 +67,9 @@ _GAUGES = {
     "endpoint_state": (
         "1 for the state that an endpoint and its breaker are in, and 0 for the others."
     ),
+    "endpoint_healthy": "1 if an endpoint is up, resting, or on trial and reachable again.",
+    "endpoint_check_age_seconds": "Since a poll or a request last showed whether it works.",
+    "endpoint_slowdown_ratio": "A typical answer's predicted time, over the least it has been.",
     "engine_running_requests": "Requests in the engine's batch, from every client.",
     "engine_waiting_requests": "Requests in the engine's own queue, from every client.",
     "engine_kv_usage_ratio": "The share of the engine's KV cache in use.",
@@ -201,6 +204,10 @@ class GatewayCollector(Collector):
             for labels, status in fleet
             for state in get_args(EndpointState)
         ]
+        ages_s = [
+            (labels, it.checked_s_ago) for labels, it in fleet if it.checked_s_ago is not None
+        ]
+        slowdowns = [(labels, it.slowdown.ratio) for labels, it in fleet if it.slowdown]
         loads = [(labels, status.load) for labels, status in fleet if status.load]
 
         def engines(read: Callable[[EngineLoad], float | None]) -> Series:
@@ -213,6 +220,9 @@ class GatewayCollector(Collector):
         ]
         yield "backend_info", [({"backend": name, "kind": it.kind}, 1) for name, it in backends]
         yield "endpoint_state", states
+        yield "endpoint_healthy", [(labels, it.healthy) for labels, it in fleet]
+        yield "endpoint_check_age_seconds", ages_s
+        yield "endpoint_slowdown_ratio", slowdowns
         yield "engine_running_requests", engines(lambda load: load.running)
         yield "engine_waiting_requests", engines(lambda load: load.waiting)
         yield "engine_kv_usage_ratio", engines(lambda load: load.kv_usage)

@@ -44,6 +44,8 @@ class Status:
             "held_requests": telemetry.recent.held(),
             "saved_usd": counters.saved_usd,
             "classes": self._classes(),
+            "refused": self._now.refused - self._start.refused,
+            "refused_at_limit": self._now.refused_at_limit - self._start.refused_at_limit,
             "backends": self.backends(),
             "history": self._history(),
         }
@@ -123,6 +125,9 @@ class Status:
             "price": status.price and asdict(status.price),
             "state": status.state,
             "why": status.why,
+            "healthy": status.healthy,
+            "checked_s_ago": status.checked_s_ago,
+            "slowdown": status.slowdown and asdict(status.slowdown),
             "in_flight": status.in_flight,
             "load": status.load and asdict(status.load),
             "quota": {resource: asdict(bucket) for resource, bucket in quota.items()},

@@ -146,6 +146,7 @@ class Telemetry:
     ) -> None:
         """A request was refused before it had a model and a budget, so it has no record."""
         count_code(self.counters.refused, error.code)
+        self.counters.refused_at_limit += error.status in (429, 503)
         config = self.endpoints.config
         team = config.team_of(key)
         # A request with a bad key is no team's.
@@ -158,7 +159,7 @@ class Telemetry:
             logs.log_events("refused", [fields | names])
 
     def request_started(self, record: RequestRecord) -> None:
-        self.recent.open[id(record)] = record
+        self.recent.start(record)
         if record.traceparent or record.tracestate:
             check_context(record)
         if self._spans:
@@ -185,8 +186,7 @@ class Telemetry:
             self._spans.attempt_ended(attempt)
 
     def request_ended(self, record: RequestRecord) -> None:
-        del self.recent.open[id(record)]
-        self.recent.ended.append(record)
+        self.recent.end(record)
         if self._spans:
             self._spans.request_ended(record)
         self._batch.append(record)

@@ -111,6 +111,7 @@ def describe_decision(record: RequestRecord, is_open: bool) -> Json:
     fields = describe_request(record)
     candidates = (record.first_delivered or record).candidates
     fields["candidates"] = [describe_candidate(it) for it in candidates]
+    fields["combined_deadline_ms"] = ms(_combined_deadline_s(record))
     for described, attempt in zip(fields["attempts"], record.attempts, strict=True):
         described["candidates"] = [describe_candidate(it) for it in attempt.candidates]
     if is_open:
@@ -125,6 +126,15 @@ def describe_decision(record: RequestRecord, is_open: bool) -> Json:
     return fields
 
 
+def _combined_deadline_s(record: RequestRecord) -> float | None:
+    """What an unstreamed answer was judged by, if its budget limits TTFT or TPOT."""
+    budget = record.budget
+    if record.streamed or (budget.ttft_s is None and budget.tpot_s is None):
+        return None
+    answered = record.result in ("met", "missed") and record.error_code is None
+    return budget.unstreamed_limit_s(record.output_tokens) if answered else None
+
+
 def describe_candidate(candidate: Candidate) -> Json:
     return {
         "backend": candidate.backend,
@@ -135,4 +145,17 @@ def describe_candidate(candidate: Candidate) -> Json:
         "predicted_latency_ms": _precise_ms(candidate.latency_s),
         "predicted_cached_tokens": round(candidate.cached_tokens),
         "cost_usd": candidate.cost_usd,
+        "predicted_miss": _describe_miss(candidate),
+    }
+
+
+def _describe_miss(candidate: Candidate) -> Json | None:
+    if candidate.worst_limit is None:
+        return None
+    name, limit_s, predicted_s = candidate.worst_limit
+    return {
+        "limit": name,
+        "limit_ms": _precise_ms(limit_s),
+        "predicted_ms": _precise_ms(predicted_s),
+        "risk": candidate.miss_risk,
     }

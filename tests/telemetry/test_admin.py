@@ -6,6 +6,7 @@ from router.telemetry import history
 from router.telemetry.counters import Counters
 from tests.support.gateway import eventually, gateway_for
 from tests.support.scripted import Scripted, chunk
+from tests.telemetry.teams import KEYS, bearer
 
 PAID = {"input": 1, "output": 2}
 
@@ -59,6 +60,24 @@ async def test_decisions_are_filtered_and_the_oldest_forgotten():
     assert decision["attempts"][0]["candidates"] == decision["candidates"]
     assert (forgotten.status_code, forgotten.json()["error"]["code"]) == (404, "request_not_found")
     assert (mistaken.status_code, mistaken.json()["error"]["param"]) == (400, "result")
+
+
+async def test_decisions_are_filtered_by_caller_and_paged_without_gaps_under_traffic():
+    async with Scripted() as up, gateway_for({"gpu": up.config()}, keys=KEYS) as served:
+        served.http.headers.update(bearer("ops"))
+        for request_id, key in (("a", "web"), ("b", "indexer"), ("c", "ops"), ("d", "web")):
+            await served.chat(bearer(key) | {"x-request-id": request_id})
+        first = (await served.http.get("/admin/decisions?team=search&limit=2")).json()
+        await served.chat(bearer("indexer") | {"x-request-id": "e"}, model="chat:batch")
+        query = {"team": "search", "limit": 1, "before": first["next_before"]}
+        last = (await served.http.get("/admin/decisions", params=query)).json()
+
+        assert [it["request_id"] for it in first["data"] + last["data"]] == ["d", "b", "a"]
+        assert last["next_before"] is None
+        assert await ids(served, key="web") == ["d", "a"]
+        assert await ids(served, model="chat", **{"class": "batch"}) == ["e"]
+        assert await ids(served, model="other") == []
+        assert (await served.http.get("/admin/decisions?kye=web")).status_code == 400
 
 
 async def test_an_open_request_can_be_watched_until_its_caller_leaves():

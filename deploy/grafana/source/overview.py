@@ -24,7 +24,7 @@ def overview() -> Dashboard:
 def _figures() -> list[Panel]:
     met = ratio(GATEWAY.total(_BUDGETS, MET, "class"), GATEWAY.total(_BUDGETS, JUDGED, "class"))
     backends = GATEWAY.now("router_backend_info", by="backend", combine="max")
-    serving = GATEWAY.now("router_endpoint_state", 'state=~"up|resting"', "backend", "max")
+    serving = GATEWAY.now("router_endpoint_healthy", by="backend", combine="max")
     return [
         figure(
             "Budgets met",

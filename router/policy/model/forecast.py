@@ -6,7 +6,7 @@ from router.policy import tuning
 from router.policy.deadlines import overrun_risk, resume_by
 from router.policy.model.endpoint import EndpointModel
 from router.policy.model.speed import SpeedModel
-from router.policy.types import CacheMatch, Forecast, Request, Work
+from router.policy.types import CacheMatch, Forecast, LimitName, Request, Work
 
 
 def predict(request: Request, endpoint: EndpointModel, cache: CacheMatch, now: float) -> Forecast:
@@ -120,6 +120,40 @@ def log_lateness(request: Request, forecast: Forecast, now: float) -> float:
             1.0,
         )
     )
+
+
+def worst_limit(
+    request: Request, endpoint: EndpointModel, forecast: Forecast, now: float
+) -> tuple[LimitName, float, float]:
+    """The limit that the answer is furthest over, or nearest to, and the prediction for it.
+
+    It only explains a verdict. Its times are those that `predict` took the risk from.
+    """
+    arrived_at, later_tokens, speed = request.arrived_at, request.output_tokens - 1, endpoint.speed
+    ttft_s = now - arrived_at + forecast.ttft_s
+    if speed.batches and (overdue_s := endpoint.unexplained_wait_s(now)) > forecast.queue_s:
+        ttft_s += overdue_s - forecast.queue_s
+    latency_s = ttft_s + later_tokens * forecast.tpot_s
+
+    name: LimitName = "latency"
+    limit_s, predicted_s = request.last_token_by - arrived_at, latency_s
+    if request.tpot_from is not None:
+        combined_s = request.tpot_from - arrived_at + later_tokens * request.tpot_s
+        return (
+            ("combined", combined_s, latency_s)
+            if combined_s < limit_s
+            else (name, limit_s, latency_s)
+        )
+    # Ratios are compared by cross-multiplying, as a limit can be 0 or infinite.
+    if forecast.step_s * limit_s > predicted_s * request.tpot_s:
+        name, limit_s, predicted_s = "tpot", request.tpot_s, forecast.step_s
+    if speed.buffered_share > tuning.FIT_RISK:
+        # Most of its answers show their first token with their last.
+        ttft_s = latency_s
+    ttft_limit_s = request.first_token_by - arrived_at
+    if ttft_s * limit_s > predicted_s * ttft_limit_s:
+        return "ttft", ttft_limit_s, ttft_s
+    return name, limit_s, predicted_s
 
 
 def _wait_for_room(

@@ -19,6 +19,9 @@ from router.policy.types import Work
 
 # This many scales from the prediction, the risk is as good as 0.
 _FAR_SCALES = 12
+# These two only report a slowdown. The work is 1,000 tokens in and 200 out, in a batch of 8.
+_TYPICAL_ANSWER = Work(1, 1000, 1000, 1000 * 500, 200, 200 * 8, 200 * 8 * 1100)
+_FITS_TO_SETTLE = 6
 
 
 class PredictionError:
@@ -124,6 +127,15 @@ class SpeedModel:
     def seconds(self, work: Sequence[float]) -> float:
         total: float = sum(map(mul, self.weights, work))
         return total
+
+    @property
+    def typical_answer_s(self) -> float:
+        return self.seconds(_TYPICAL_ANSWER)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the fit shows the endpoint's own speed, and no longer the prior."""
+        return self._fits >= _FITS_TO_SETTLE
 
     def was_just_fitted(self, now: float) -> bool:
         since_s = now - (self.observed_at or 0.0)
