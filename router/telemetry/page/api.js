@@ -27,8 +27,7 @@ export async function call(path, body, options = {}) {
 
 export const json = async (path, body) => (await call(path, body)).json();
 
-export const decisions = async (query) =>
-  (await json(`admin/decisions?${new URLSearchParams(query)}`)).data;
+export const decisions = (query) => json(`admin/decisions?${new URLSearchParams(query)}`);
 
 /** The JSON events of a stream, up to `[DONE]`. */
 export async function* events(reply) {

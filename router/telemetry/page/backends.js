@@ -1,8 +1,23 @@
 // A card for each backend.
 
 import { h } from "./dom.js";
-import { NONE, backendName, color, count, join, meter, percent, time, usd } from "./format.js";
+import {
+  NONE,
+  backendName,
+  color,
+  count,
+  join,
+  meter,
+  percent,
+  period,
+  time,
+  usd,
+} from "./format.js";
 
+// An engine is polled at least every 5 s, and a hosted API once a minute.
+const OLD_NEWS_S = 10;
+// In the demo, the fit of a healthy backend wanders up to about 1.15.
+const SLOW_RATIO = 1.5;
 const STATES = {
   up: ["up", "good"],
   half_open: ["on trial", "warn"],
@@ -19,6 +34,7 @@ const CONDITIONS = { normal: "Normal", slow: "Slow down", dead: "Kill" };
 export function backendCard(backend, condition) {
   const { endpoints, name } = backend;
   const found = endpoints.find((it) => it.price);
+  const named = endpoints.length > 1;
   const spent = backend.cost_usd + backend.fixed_cost_usd;
   return h(
     "article.card",
@@ -28,11 +44,7 @@ export function backendCard(backend, condition) {
       h("h2", backendName(name), " ", backend.kind !== name && h("span.soft", backend.kind)),
       stateTag(endpoints),
     ),
-    h(
-      "p.soft.small.clip",
-      { title: found?.upstream_model },
-      found ? join(price(found.price), found.upstream_model) : "Not found yet",
-    ),
+    h("p.soft.small", found ? join(price(found.price), found.upstream_model) : "Not found yet"),
     h(
       "dl",
       figure(
@@ -52,19 +64,46 @@ export function backendCard(backend, condition) {
     cacheHits(backend.cache_hits),
     h(
       "div.endpoints",
-      endpoints.map((it) => endpointRow(it, endpoints.length > 1)),
+      endpoints.map((it) => [endpointRow(it, named), endpointNotes(it, named)]),
     ),
     condition && controls(name, condition),
   );
 }
 
+const isSlow = ({ state, slowdown }) => state !== "down" && slowdown?.ratio >= SLOW_RATIO;
+const isOldNews = ({ checked_s_ago: age }) => age == null || age > OLD_NEWS_S;
+
+/** It is green only if every endpoint is known to be up now, at its usual speed. */
 function stateTag(endpoints) {
   const up = endpoints.filter((it) => it.state === "up").length;
+  const partly = endpoints.some((it) => it.healthy) ? "warn" : "bad";
   const [word, tone] =
     endpoints.length > 1
-      ? [`${up} of ${endpoints.length} up`, up === endpoints.length ? "good" : up ? "warn" : "bad"]
+      ? [`${up} of ${endpoints.length} up`, up === endpoints.length ? "good" : partly]
       : STATES[endpoints[0]?.state ?? "down"];
-  return h(`span.tag.${tone}`, word);
+  if (tone !== "good") return h(`span.tag.${tone}`, word);
+  if (endpoints.some(isSlow)) return h("span.tag.warn", `${word}, believed slow`);
+  if (!endpoints.some(isOldNews)) return h("span.tag.good", word);
+  const ages = endpoints.map((it) => it.checked_s_ago);
+  const when = ages.includes(null) ? "not checked yet" : `${word} ${period(Math.max(...ages))} ago`;
+  return h("span.tag.soft", when);
+}
+
+/** What qualifies an endpoint's state: that it is slow, and that the news of it is old. */
+function endpointNotes(endpoint, named) {
+  const { name, slowdown, checked_s_ago: age, state } = endpoint;
+  const label = () => named && h("b", `${name} `);
+  return [
+    isSlow(endpoint) &&
+      h(
+        "p.small.warn",
+        label(),
+        `Believed slow: ${slowdown.ratio.toFixed(1)}× its best time, `,
+        `as measured ${period(slowdown.measured_s_ago)} ago`,
+      ),
+    age > OLD_NEWS_S && h("p.small.soft", label(), `Last checked ${period(age)} ago`),
+    age == null && state === "up" && h("p.small.soft", label(), "Only a request can check it"),
+  ];
 }
 
 function price({ input, output, hourly }) {

@@ -1,4 +1,4 @@
-// The list of recent decisions. It stands still while a row is open or under the pointer.
+// The list of recent decisions. It stands still while a row is open, focused or under the pointer.
 
 import * as api from "./api.js";
 import { $, h, render } from "./dom.js";
@@ -13,25 +13,47 @@ let rows = [];
 let opened = null;
 let hovered = false;
 let queries = 0;
+// The rows on show are those of another filter or page.
+let mustReplace = false;
+// The cursor of each page after the first, up to the one on show, and that of the next.
+let cursors = [];
+let nextCursor = null;
 
+// Not `:focus`, which a click leaves behind after it has closed a row.
+const isInUse = () => opened != null || hovered || $("decisions").matches(":has(:focus-visible)");
+
+/** `force` is for a new filter or page. */
 export async function refreshDecisions(force = false) {
-  if (force) opened = null;
+  if (force) [opened, nextCursor, mustReplace] = [null, null, true];
   const query = ++queries;
   if (opened == null) {
-    const filters = [...new FormData($("filter"))].map(([name, value]) => [name, value.trim()]);
-    const found = await api.decisions([["limit", ROWS], ...filters.filter(([, value]) => value)]);
-    if (query === queries && opened == null && (force || !hovered || !rows.length)) rows = found;
+    const page = await api.decisions(parameters());
+    if (query === queries && opened == null && (mustReplace || !isInUse() || !rows.length))
+      [rows, nextCursor, mustReplace] = [page.data, page.next_before, false];
   } else if (rows[opened].result === "open") {
     const [index, { request_id, arrived_unix_s }] = [opened, rows[opened]];
-    const found = await api.decisions({ request_id });
+    const { data } = await api.decisions({ request_id });
     if (query === queries)
-      rows[index] = found.find((it) => it.arrived_unix_s === arrived_unix_s) ?? rows[index];
+      rows[index] = data.find((it) => it.arrived_unix_s === arrived_unix_s) ?? rows[index];
   }
   draw();
 }
 
+function parameters() {
+  const { request_id: id, result } = $("filter").elements;
+  // An id is looked for among all requests.
+  result.disabled = Boolean(id.value.trim());
+  const filters = [...new FormData($("filter"))].map(([name, value]) => [name, value.trim()]);
+  return [["limit", ROWS], ["before", cursors.at(-1)], ...filters].filter(([, value]) => value);
+}
+
 function draw() {
-  $("paused").hidden = !rows.length || (opened == null && !hovered);
+  $("paused").hidden = !rows.length || !isInUse();
+  $("pages").hidden = !cursors.length && !nextCursor && !$("pages").matches(":focus-within");
+  // Not `disabled`, which would take the keyboard's focus away on the last page.
+  $("newer").ariaDisabled = !cursors.length;
+  $("older").ariaDisabled = !nextCursor;
+  render($("page-number"), `Page ${cursors.length + 1}`);
   render(
     $("decisions"),
     h(
@@ -77,6 +99,12 @@ export function watchDecisions(attempt) {
     hovered = type === "pointerenter";
     draw();
   };
-  $("filter").oninput = () => attempt(() => refreshDecisions(true));
+  const show = (pageCursors) => {
+    cursors = pageCursors;
+    attempt(() => refreshDecisions(true));
+  };
+  $("newer").onclick = () => cursors.length && show(cursors.slice(0, -1));
+  $("older").onclick = () => nextCursor && show([...cursors, nextCursor]);
+  $("filter").oninput = () => show([]);
   $("filter").onsubmit = (event) => event.preventDefault();
 }

@@ -42,6 +42,13 @@ const MOVES = {
   down: "it was down",
 };
 
+const LIMITS = {
+  ttft: "first token",
+  tpot: "per token",
+  latency: "whole answer",
+  combined: "whole answer",
+};
+
 export const words = (name) => name?.replaceAll("_", " ");
 
 /** Whether the caller's answer was finished by a backend that did not begin it. */
@@ -57,6 +64,7 @@ export function explain(decision) {
       h("p", `${decision.fallback_from} could not answer, so it fell back to ${decision.model}.`),
     decision.moved_from && h("p", moveSentence(decision.moved_from)),
     cacheSentence(decision),
+    deadlineSentence(decision),
     wasContinued(decision) && h("p", `That stream broke, and ${decision.backend} carried it on.`),
     decision.error_code && h("p.bad", `It ended with the error ${decision.error_code}.`),
     h(
@@ -84,6 +92,14 @@ export function explain(decision) {
 const moveSentence = ({ endpoint, why }) =>
   `The conversation moved from ${endpoint}, because ${MOVES[why] ?? `of the verdict ${words(why)}`}.`;
 
+const deadlineSentence = ({ combined_deadline_ms: deadline, output_tokens: tokens, budget }) =>
+  deadline != null &&
+  h(
+    "p",
+    `It was not streamed, so its limits (${limits(budget)}) made one combined deadline: `,
+    `${time(deadline)} for ${count(tokens)} tokens.`,
+  );
+
 /** A reported 0 is left unsaid, since by default vLLM reports nothing even for a hit. */
 function cacheSentence({ predicted_cached_tokens: predicted, cached_tokens: reported }) {
   if (!predicted)
@@ -92,40 +108,64 @@ function cacheSentence({ predicted_cached_tokens: predicted, cached_tokens: repo
   return h("p", `About ${count(predicted)} prompt tokens were predicted to be cached${measured}.`);
 }
 
-/** Each prediction is drawn against the limit that most often decides: the first token's, if any. */
-function candidateList({ candidates, budget, streamed }) {
-  const [field, limit, label] =
-    budget.ttft_ms && streamed
-      ? ["predicted_ttft_ms", budget.ttft_ms, "first token"]
-      : ["predicted_latency_ms", budget.latency_ms, "whole answer"];
-  const scale = 1.05 * Math.max(limit ?? 0, ...candidates.map((it) => it[field] ?? 0));
-  return candidates.map((it) =>
+/** A candidate that is predicted to miss is drawn against the limit that decided that. */
+function candidateList(decision) {
+  const rows = decision.candidates.map((it) => ({
+    ...it,
+    ...(it.predicted_miss ?? usualLimit(decision, it)),
+  }));
+  // Bars are in multiples of their limit, so that the marks line up whichever limit each has.
+  const longestMs = Math.max(...rows.map((it) => it.predicted_ms ?? 0));
+  const length = (it) => it.predicted_ms / (it.limit_ms || longestMs);
+  const scale = 1.05 * Math.max(1, ...rows.map(length));
+  return rows.map((it) =>
     h(
       `div.candidate.${it.verdict === "chosen" ? "chosen" : ""}`,
       { style: color(it.backend) },
       h(
         "p.spread",
         h("span", backendName(it.backend, it.endpoint), " ", h("span.verdict", words(it.verdict))),
-        it[field] != null &&
-          h("span.soft.small", `${label} ${time(it[field])} · ${usd(it.cost_usd)}`),
+        it.predicted_ms != null &&
+          h("span.soft.small", `${LIMITS[it.limit]} ${time(it.predicted_ms)} · ${usd(it.cost_usd)}`),
       ),
-      it[field] != null &&
-        meter(it[field] / scale, limit && mark(limit / scale, `Budget: ${time(limit)}`)),
+      it.predicted_ms != null &&
+        meter(length(it) / scale, it.limit_ms && mark(1 / scale, `Budget: ${time(it.limit_ms)}`)),
       candidateNote(it),
     ),
   );
 }
 
-function candidateNote({ verdict, detail, predicted_cached_tokens: cached }) {
+/** The limit that most often decides: the first token's, if any. */
+function usualLimit({ budget, streamed, combined_deadline_ms: deadline }, candidate) {
+  return budget.ttft_ms && streamed
+    ? { limit: "ttft", limit_ms: budget.ttft_ms, predicted_ms: candidate.predicted_ttft_ms }
+    : {
+        limit: "latency",
+        limit_ms: deadline ?? budget.latency_ms,
+        predicted_ms: candidate.predicted_latency_ms,
+      };
+}
+
+function candidateNote({ verdict, detail, predicted_cached_tokens: cached, predicted_miss: miss }) {
   const note = join(
+    miss && missPhrase(miss),
     cached && `about ${count(cached)} tokens cached`,
     detail || (["would_evict_others", "over_share"].includes(verdict) && MOVES[verdict]),
   );
   return note && h("p.soft.small", note);
 }
 
+function missPhrase({ limit, limit_ms: limitMs, predicted_ms: predictedMs, risk }) {
+  const name = limit === "combined" ? "combined deadline" : `${LIMITS[limit]} limit`;
+  const named = `the ${name} of ${time(limitMs)}`;
+  return predictedMs > limitMs
+    ? `over ${named}`
+    : `within ${named} if all goes as usual, but ${Math.round(100 * risk)}% likely to miss`;
+}
+
 function outcome(decision) {
-  const { budget } = decision;
+  const { budget, streamed } = decision;
+  const deadline = decision.combined_deadline_ms ?? budget.latency_ms;
   const row = (label, limit, predicted, actual) =>
     h(
       "tr",
@@ -141,9 +181,11 @@ function outcome(decision) {
       h("td"),
       ["Budget", "Predicted", "Measured"].map((name) => h("th", name)),
     ),
-    row("First token", budget.ttft_ms, decision.predicted_ttft_ms, decision.ttft_ms),
-    row("Per token", budget.tpot_ms, null, decision.tpot_ms),
-    row("Whole answer", budget.latency_ms, decision.predicted_latency_ms, decision.latency_ms),
+    streamed && [
+      row("First token", budget.ttft_ms, decision.predicted_ttft_ms, decision.ttft_ms),
+      row("Per token", budget.tpot_ms, null, decision.tpot_ms),
+    ],
+    row("Whole answer", deadline, decision.predicted_latency_ms, decision.latency_ms),
   );
 }
 

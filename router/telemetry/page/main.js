@@ -1,5 +1,6 @@
 // Reads the admin API once a second, and keeps the page in step with it.
 
+import { refreshAdvice } from "./advice.js";
 import * as api from "./api.js";
 import { backendCard } from "./backends.js";
 import { chart } from "./chart.js";
@@ -8,6 +9,7 @@ import { $, h, render } from "./dom.js";
 import { period } from "./format.js";
 import { capMeter, classes, tiles } from "./overview.js";
 import { offerChoices, refreshAnswer, watchPrompt } from "./prompt.js";
+import { refreshSavings, watchSavings } from "./savings.js";
 import { refreshTeams, watchTeams } from "./teams.js";
 
 const POLL_MS = 1000;
@@ -20,9 +22,12 @@ const KEY_PROBLEMS = [
 ];
 const BAD_CONFIG =
   "The config or a key file has a mistake, so an older one is in use. The log says where.";
+const DRAINING =
+  "This gateway is shutting down. It refuses new requests, and is draining those still open.";
 
 const main = document.querySelector("main");
 let status = null;
+let statusReadAt = null;
 // Of the demo's simulated backends.
 let conditions = {};
 let pointer = null;
@@ -31,8 +36,12 @@ let storesReadAt = -Infinity;
 
 async function refresh() {
   status = await api.json("admin/status");
+  statusReadAt = new Date();
   conditions = status.demo ? (await api.json("admin/demo")).backends : {};
   draw();
+  // Not awaited: either can be slow or fail, and the live figures go on.
+  refreshAdvice();
+  refreshSavings();
   await Promise.all([refreshDecisions(), refreshAnswer(), refreshTeams(status), refreshStores()]);
 }
 
@@ -51,7 +60,7 @@ function draw() {
   $("sign-in").hidden = true;
   $("forget").hidden = !api.key.get();
   $("simulated").hidden = $("burst").hidden = !status.demo;
-  notify([...(status.config_ok ? [] : [BAD_CONFIG]), ...storeProblems].join("\n"));
+  notify(status.draining && DRAINING, !status.config_ok && BAD_CONFIG, ...storeProblems);
   render($("uptime"), `v${status.version} · up ${period(status.uptime_s)}`);
   render($("window"), `last ${period(status.window_s)}`);
   render($("tiles"), tiles(status));
@@ -75,18 +84,23 @@ function drawChart() {
   render($("legend"), legend);
 }
 
-function notify(message) {
+function notify(...lines) {
+  const message = lines.filter(Boolean).join("\n");
   $("notice").hidden = !message;
   render($("notice"), message);
 }
 
 /** Run something that calls the gateway, and show why if it fails. */
 async function attempt(action) {
+  const key = api.key.get();
   try {
     await action();
   } catch (error) {
-    if (KEY_PROBLEMS.includes(error.code)) return askForKey(api.key.get() ? error.message : "");
-    notify(error.code ? error.message : "The gateway is not answering. Trying again…");
+    // The failure of one key says nothing of the next.
+    if (key !== api.key.get()) return;
+    if (KEY_PROBLEMS.includes(error.code)) return askForKey(key ? error.message : "");
+    const age = !main.hidden && `The figures are from ${statusReadAt.toLocaleTimeString("en-GB")}.`;
+    notify(error.code ? error.message : "The gateway is not answering. Trying again…", age);
     main.classList.add("stale");
   }
 }
@@ -107,6 +121,7 @@ $("sign-in").onsubmit = (event) => {
   // `fetch` would throw on anything else, and look like a gateway that is down.
   if (!/^[ -~]+$/.test(key)) return askForKey("A key holds only ASCII letters, digits and signs.");
   api.key.set(key);
+  $("key-problem").textContent = "";
   attempt(refresh);
 };
 
@@ -139,10 +154,12 @@ $("chart").onpointermove = $("chart").onpointerleave = ({ type, clientX }) => {
 
 watchDecisions(attempt);
 watchPrompt(attempt);
+watchSavings();
 watchTeams(attempt);
 
 async function poll() {
-  if (!document.hidden && $("sign-in").hidden) await attempt(refresh);
+  const needsKey = !$("sign-in").hidden && !api.key.get();
+  if (!document.hidden && !needsKey) await attempt(refresh);
   setTimeout(poll, POLL_MS);
 }
 

@@ -1,7 +1,7 @@
 // The four headline figures, budgets by class, and spend against caps.
 
 import { h } from "./dom.js";
-import { NONE, count, limits, mark, meter, percent, period, sum, usd } from "./format.js";
+import { NONE, count, join, limits, mark, meter, percent, period, sum, usd } from "./format.js";
 
 const NEARLY_SPENT = 0.9;
 
@@ -9,24 +9,11 @@ const judged = (budget) => budget.met + budget.missed;
 const isShort = (budget) => budget.met < budget.target * judged(budget);
 
 export function tiles(status) {
-  const { backends, classes } = status;
-  const [met, all] = [sum(classes, (it) => it.met), sum(classes, judged)];
-  const rejected = sum(classes, (it) => it.rejected);
-  const short = classes.filter(isShort).map((it) => it.class);
+  const { backends } = status;
   const metered = sum(backends, (it) => it.cost_usd_per_hour);
   const fixed = sum(backends, (it) => it.fixed_cost_usd_per_hour);
-
-  let verdict = all ? "Every class is on target" : `No answers in ${period(status.window_s)}`;
-  if (short.length) verdict = `Below target: ${short.join(", ")}`;
-  if (rejected) verdict += ` · ${count(rejected)} rejected`;
   return [
-    tile(
-      "Budgets met",
-      all ? percent(met / all) : NONE,
-      "",
-      verdict,
-      short.length ? "bad" : rejected ? "warn" : all ? "good" : "",
-    ),
+    budgetsTile(status),
     tile(
       "Output",
       count(sum(backends, (it) => it.output_tokens_per_s)),
@@ -48,6 +35,29 @@ export function tiles(status) {
   ];
 }
 
+/** A request that was turned away did not get its answer in time, so it counts against the figure. */
+function budgetsTile({ classes, refused, refused_at_limit: atLimit, window_s: windowS }) {
+  const [met, answered] = [sum(classes, (it) => it.met), sum(classes, judged)];
+  const turnedAway = sum(classes, (it) => it.rejected) + atLimit;
+  const all = answered + turnedAway;
+  const short = classes.filter(isShort).map((it) => it.class);
+  const isLow = short.length || met < all * Math.min(...classes.map((it) => it.target));
+  const verdict = join(
+    turnedAway && `${count(turnedAway)} of ${count(all)} turned away`,
+    short.length && `Below target: ${short.join(", ")}`,
+  );
+  return tile(
+    "Budgets met",
+    all ? percent(met / all) : NONE,
+    all ? `of ${count(all)}` : "",
+    join(
+      verdict || (all ? "Every class is on target" : `No answers in ${period(windowS)}`),
+      refused > atLimit && `${count(refused - atLimit)} refused as invalid`,
+    ),
+    isLow ? "bad" : turnedAway ? "warn" : all ? "good" : "",
+  );
+}
+
 function tile(label, value, unit, note, tone = "") {
   return h(
     "div.card",
@@ -59,7 +69,13 @@ function tile(label, value, unit, note, tone = "") {
 
 export function classes(status) {
   const used = status.classes.filter((it) => judged(it) + it.rejected);
-  return used.length ? used.map(classRow) : h("p.empty", "No request has ended yet.");
+  if (used.length) return used.map(classRow);
+  const cancelled = sum(status.classes, (it) => it.cancelled);
+  return h(
+    "p.empty",
+    `No answer to judge in the last ${period(status.window_s)}.`,
+    cancelled > 0 && ` Callers cancelled ${count(cancelled)}.`,
+  );
 }
 
 function classRow(budget) {

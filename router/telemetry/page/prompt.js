@@ -35,7 +35,7 @@ export async function refreshAnswer() {
   const request = sent;
   if (!request || request.settled) return;
   const ended = !request.stop;
-  const [found] = await api.decisions({ request_id: request.id });
+  const [found] = (await api.decisions({ request_id: request.id })).data;
   if (request.settled) return;
   request.decision = found;
   // One that was refused before it had a budget leaves no decision.
@@ -81,7 +81,8 @@ function draw() {
   const { decision, text, error, stop } = sent;
   const backend = decision?.backend ?? sent.backend;
   sent.frame = null;
-  $("send").textContent = stop ? "Stop" : "Send";
+  $("send").ariaDisabled = Boolean(stop);
+  $("stop").ariaDisabled = !stop;
   render(
     $("answer"),
     h(
@@ -102,9 +103,13 @@ function draw() {
 export function watchPrompt(attempt) {
   $("prompt").onsubmit = (event) => {
     event.preventDefault();
-    if (sent?.stop) sent.stop.abort();
-    else send(attempt);
+    if (!sent?.stop) send(attempt);
   };
+  // A quick answer can end between the clicks of a double click, and each request is billed.
+  $("send").onclick = (event) => {
+    if (event.detail > 1) event.preventDefault();
+  };
+  $("stop").onclick = () => sent?.stop?.abort();
   fields.budget.onchange = () => {
     $("seconds").hidden = fields.seconds.disabled = !Object.hasOwn(LIMITS, fields.budget.value);
   };
