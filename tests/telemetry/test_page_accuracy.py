@@ -88,6 +88,9 @@ async def one_token_then_silence(call):
 @pytest.mark.parametrize("kind", ["vllm", "openai", "groq"])
 async def test_an_idle_backend_is_seen_to_die_and_to_come_back(page, monkeypatch, kind):
     monkeypatch.setattr(endpoint, "_HOSTED_LIST_INTERVAL_S", 0.1)
+    if kind == "vllm":
+        # Its gauges alone must show it.
+        monkeypatch.setattr(endpoint, "_LIST_INTERVAL_S", 600)
     up = await Scripted().__aenter__()
     up.pages["/metrics"] = cache_counters(0, 0)
     async with gateway_for({"a": up.config(kind)}, retries={"max_attempts": 1}) as served:

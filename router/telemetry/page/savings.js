@@ -31,7 +31,7 @@ export async function refreshSavings() {
   dueAt = performance.now() + REFRESH_MS;
   $("ledger").classList.remove("stale");
   render($("ledger"), content);
-  render($("ledger-read"), `As of ${new Date().toLocaleTimeString("en-GB")}.`);
+  render($("ledger-read"), `as of ${new Date().toLocaleTimeString("en-GB")}`);
 }
 
 async function readReport() {
