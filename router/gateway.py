@@ -22,7 +22,7 @@ from router.state import learned
 from router.state.accounts import Accounts
 from router.state.metrics import StateMetrics
 from router.telemetry import Telemetry
-from router.telemetry.metrics import ShareCollector
+from router.telemetry.metrics import ScalingCollector, ShareCollector
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,7 @@ class Gateway:
     def __init__(self, config: Config, state_directory: Path | None = None) -> None:
         """With no directory, nothing is stored."""
         self.policy = SafePolicy(config.policy_settings(), Random(), self._report_policy_error)
+        self.policy.scale(config.scales())
         self.fleet = Fleet(config, self.policy)
         self.accounts = Accounts(
             config, state_directory, self.policy, prices=lambda: self.telemetry.endpoints.prices
@@ -50,6 +51,7 @@ class Gateway:
         self.telemetry = Telemetry(config, self.fleet.statuses, self.fleet.models)
         self.telemetry.register(StateMetrics(self.accounts))
         self.telemetry.register(ShareCollector(self.policy))
+        self.telemetry.register(ScalingCollector(self.policy))
         scheduler = Scheduler(self.policy)
         self.services = Services(config, scheduler, self.fleet, self.accounts, self.telemetry)
         # Requests that have been let in, from their first byte; and those being dispatched.
@@ -88,6 +90,7 @@ class Gateway:
         """Requests in flight finish on the backends that they have."""
         self.services.config = config
         self.policy.settings = config.policy_settings()
+        self.policy.scale(config.scales())
         self.fleet.configure(config)
         self.accounts.configure(config)
         self.telemetry.configure(config)

@@ -57,12 +57,14 @@ groups:
       - record: job_backend:router_time_per_output_token_seconds:p99_5m
         expr: histogram_quantile(0.99, sum by (job, backend, le) (rate(router_time_per_output_token_seconds_bucket{job="latency-router"}[5m])))
 
-      # A backend followed through DNS may have no endpoint at all. One that is all drained is no fault.
+      # A backend followed through DNS may have no endpoint at all. One that is all drained, or
+      # scaled to zero, is no fault.
       - alert: RouterBackendDown
         expr: |
           max by (job, backend) (router_backend_info{job="latency-router"})
           unless max by (job, backend) (router_endpoint_state{job="latency-router", state=~"up|resting"}) == 1
           unless max by (job, backend) (router_endpoint_healthy{job="latency-router"}) == 1
+          unless max by (job, backend) (router_desired_replicas{job="latency-router"}) == 0
           unless min by (job, backend) (
             sum without (state) (router_endpoint_state{job="latency-router", state=~"draining|drained"})
           ) == 1

@@ -102,6 +102,10 @@ tests:
         values: 1x10
       - series: router_endpoint_state{job="latency-router", backend="tpu", endpoint="tpu", state="up"}
         values: 0x10
+      - series: router_backend_info{job="latency-router", backend="at-zero"}
+        values: 1x10
+      - series: router_desired_replicas{job="latency-router", backend="at-zero"}
+        values: 0x10
       - series: router_endpoint_state{job="latency-router", backend="groq", endpoint="groq", state="resting"}
         values: 1x10
     alert_rule_test:

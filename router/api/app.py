@@ -17,6 +17,7 @@ from backends.payload import Operation
 from router.api.admin import admin_routes, page_routes
 from router.api.anthropic_errors import MESSAGES_PATH, anthropic_error
 from router.api.asgi import error_headers, request_id
+from router.api.capacity import capacity_routes
 from router.api.chat_reply import ChatReply
 from router.api.completions import CallerRules, CompletionRoute, PreviewRoute, TokenCountRoute
 from router.api.messages.reply import MessagesReply, TokenCountReply
@@ -62,7 +63,8 @@ def create_app(gateway: Gateway, extra_admin_routes: Sequence[APIRouter] = ()) -
     api.include_router(team_usage_routes(gateway, rules))
     api.include_router(_probe_routes(gateway))
     api.include_router(page_routes())
-    for routes in (admin_routes(gateway), usage_routes(gateway), *extra_admin_routes):
+    admin = admin_routes(gateway), usage_routes(gateway), capacity_routes(gateway)
+    for routes in (*admin, *extra_admin_routes):
         api.include_router(routes, prefix="/admin", dependencies=[Depends(require_admin)])
     for path, route in completions.items():
         api.router.add_route(path, route, methods=["POST"], include_in_schema=False)  # type: ignore[arg-type]
@@ -131,7 +133,9 @@ def _probe_routes(gateway: Gateway) -> APIRouter:
             raise ApiError(503, "shutting_down", "The gateway is shutting down.")
         # A later outage hits every replica alike. If all left their load balancer, callers would
         # get a refused connection in place of the 503 that names the cause.
-        has_reached_backend |= any(it.state != "down" for it in gateway.fleet.statuses())
+        has_reached_backend |= any(
+            it.state != "down" or it.upstream_model is not None for it in gateway.fleet.statuses()
+        )
         if not has_reached_backend:
             raise ApiError(503, "no_backend_available", "No backend has answered yet. See the log.")
         return {"status": "ready"}

@@ -37,9 +37,11 @@ from router.config.fields import (
 from router.config.keys import KeyConfig as KeyConfig
 from router.config.keys import TeamConfig as TeamConfig
 from router.config.routing import RoutingConfig
+from router.config.scale import ScaleConfig
 from router.config.state import Rates, SpendCaps, StateConfig
 from router.config.tls import TlsConfig
 from router.policy.budget import BUILT_IN_CLASSES
+from router.policy.scaling.advisor import Scale
 from router.policy.types import Settings
 
 MIB = 1 << 20
@@ -107,6 +109,7 @@ class BackendConfig(Section):
     auth: Literal["google"] | None = None
     tls: TlsConfig = TlsConfig()
     price: PriceConfig | None = None
+    scale: ScaleConfig = ScaleConfig()
     context_tokens: Count | None = None
     max_output_tokens: Count | None = None
     max_in_flight: Count | None = None
@@ -144,6 +147,8 @@ class BackendConfig(Section):
             )
         if self.auth and (self.kind != "tpu" or self.api_key):
             raise ValueError("auth: google needs kind: tpu, and takes the place of api_key")
+        if "scale" in self.model_fields_set and not self.hourly_usd:
+            raise ValueError("scale weighs a replica's price against spill; add price.hourly")
         if self.model and not self.one_model:
             raise ValueError("model names the one model of all its endpoints; remove one_model")
         return self
@@ -180,6 +185,10 @@ class BackendConfig(Section):
                     f"{setting} cannot change {name}, which the gateway relies on; {fix}"
                 )
         return self
+
+    @property
+    def hourly_usd(self) -> float:
+        return (self.price and self.price.hourly) or 0.0
 
     def field_rules(self) -> FieldRules:
         return FieldRules(
@@ -291,6 +300,11 @@ class Config(Section):
         """A key with no team is a team of its own."""
         key = self.keys.get(key_name)
         return (key and key.team) or key_name
+
+    def scales(self) -> dict[str, Scale]:
+        """Of the backends that have an hourly price."""
+        backends = self.backends.items()
+        return {name: it.scale.scale(it.hourly_usd) for name, it in backends if it.hourly_usd}
 
     def policy_settings(self) -> Settings:
         teams = {self.team_of(key) for key in self.keys}

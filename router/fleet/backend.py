@@ -24,7 +24,7 @@ DNS_INTERVAL_S = 2.0
 # Settings that can change while the endpoints, and a launched server, run on.
 _CHANGED_IN_PLACE = frozenset(
     {"price", "context_tokens", "max_output_tokens", "max_in_flight", "watts"}
-    | {"spend_usd", "rate", "drain"}
+    | {"spend_usd", "rate", "drain", "scale"}
 )
 
 

@@ -25,6 +25,8 @@ from router.policy.model.miss_penalty import MissPenalties
 from router.policy.model.peers import Peers
 from router.policy.model.speed import SpeedModel
 from router.policy.queue import Queue, overdue_at
+from router.policy.scaling.advisor import Advice, Scale
+from router.policy.scaling.scaling import Scaling
 from router.policy.score import Option, Ranking
 from router.policy.types import (
     Candidate,
@@ -58,6 +60,8 @@ class Policy:
         self._miss_penalties = MissPenalties()
         self._demand = TeamDemand()
         self._peers = Peers(self._miss_penalties, self._conversations, self._demand.shares)
+        # It draws its own numbers, so that advice cannot change a decision.
+        self._scaling = Scaling(self._endpoints, Random(str(rng.getstate())))
         # By endpoint identity.
         self._saved: LruDict[str, snapshot.SavedEndpoint] = LruDict(_MAX_SAVED_ENDPOINTS)
         # What a request costs on its dearest backend, on average.
@@ -163,6 +167,7 @@ class Policy:
             it.fits and not it.blocked for it in ranking.options
         )
         self._demand.note_decision(decision, ranking, chosen, now)
+        self._scaling.note_decision(decision, ranking, chosen, now)
         if chosen:
             decision.flight = self._open_flight(request, chosen, now, decision.reason == "probe")
             self._note_admission(decision.flight, chosen, ranking, now)
@@ -261,6 +266,7 @@ class Policy:
         """End a request, after its flights. `met` is `None` if routing did not decide that."""
         self._queue.discard(request)
         self._demand.stop_waiting(request)
+        self._scaling.close(request, met)
         if request.avoidable_miss and request.runs_model and met is not None:
             self._miss_penalties.learn(request, met)
 
@@ -304,15 +310,24 @@ class Policy:
         """The teams that have lately asked for owned capacity."""
         return self._demand.team_shares(now)
 
+    def scale(self, scales: Mapping[str, Scale]) -> None:
+        """Advise on the replicas of these backends from now on."""
+        self._scaling.configure(scales)
+
+    def scaling_advice(self, now: float) -> dict[str, Advice]:
+        """By backend."""
+        return self._scaling.advice(now)
+
     # Other replicas, and restarts
 
     def export_shared(self, now: float) -> dict[str, Any]:
         """This replica's load and quota readings, as JSON values, for the other replicas."""
-        return self._peers.export(self._endpoints, now)
+        return self._peers.export(self._endpoints, now) | {"scaling": self._scaling.export(now)}
 
     def import_shared(self, peers: Mapping[str, Mapping[str, Any]], now: float) -> None:
         """Replace what is known of the other replicas with their latest exports, by replica id."""
         self._peers.merge(peers, self._endpoints, now)
+        self._scaling.merge({peer: it.get("scaling") for peer, it in peers.items()}, now)
 
     def snapshot(self) -> dict[str, Any]:
         """What has been learned, as JSON values with a `version`."""

@@ -15,6 +15,7 @@ from router.policy.filter import refusal_for, undiscovered, why_full, why_reject
 from router.policy.model.endpoint import EndpointModel
 from router.policy.policy import Policy
 from router.policy.queue import Queue
+from router.policy.scaling.advisor import Advice
 from router.policy.types import (
     Candidate,
     Decision,
@@ -103,6 +104,9 @@ class SafePolicy(Policy):
 
     def team_shares(self, now: float) -> list[TeamShare]:
         return self._guard(super().team_shares, now) or []
+
+    def scaling_advice(self, now: float) -> dict[str, Advice]:
+        return self._guard(super().scaling_advice, now) or {}
 
     def export_shared(self, now: float) -> dict[str, Any]:
         return self._guard(super().export_shared, now) or {}

@@ -142,6 +142,41 @@ HEADROOM_BACKLOG_S = 1.0
 # They do not give way, so the others' requests keep this much slack for each unit of their load.
 OVER_SHARE_DELAY_S = 0.25
 
+# Scaling
+
+# Traffic is counted in periods about as long as an answer, and this much of it is replayed.
+SCALING_PERIOD_S, SCALING_WINDOW_S = 10.0, 300.0
+# The first advice comes after this many periods.
+MIN_SCALING_PERIODS = 4
+# About this many requests are counted in a period, so that the cost does not grow with traffic.
+SAMPLED_REQUESTS = 300
+# How long a new replica's speed takes to be learned, and its cache to fill.
+WARM_UP_S = 40.0
+# A change must save what a replica's start and warm-up cost, within this time.
+SCALING_PAYBACK_S = 3600.0
+# The multiples of the advised number that are tried, besides its neighbours.
+SCALING_FACTORS = (0.5, 0.75, 0.9, 1.1, 1.25, 1.5, 2.0, 3.0)
+# One step down removes at most this much of a fleet.
+MAX_SCALE_DOWN_SHARE = 0.25
+# A smaller fleet must be expected to use no more than this part of the misses that are allowed.
+SCALE_DOWN_MISS_RATIO = 0.5
+# So few misses in a window never call for a replica.
+MIN_ALLOWED_MISSES = 3.0
+# An engine has room for a request while its risk is within this multiple of the misses that its
+# target allows. Those are taken as at least this share, as no forecast is surer.
+LOAD_LIMIT_RISK_FACTOR, MIN_LOAD_RISK = 2.0, 0.005
+# About this much of engine time is work that lengthens steps. The rest holds a slot or memory.
+WORK_SHARE = 0.9
+# An engine's capacity, as a multiple of the model's: at first, at least and at most.
+CAPACITY_FACTOR, MIN_CAPACITY_FACTOR, MAX_CAPACITY_FACTOR = 1.0, 0.05, 3.0
+# The changes to its log that a fit tries, and the size that counts as much as the noise below.
+CAPACITY_FACTOR_STEPS = (0.0, -0.02, 0.02, -0.07, 0.07, -0.2, 0.2, -0.5, 0.5, -1.0, -1.7)
+CAPACITY_FACTOR_DRIFT = 0.2
+# The shares of spill and of misses that the model is not expected to explain.
+SPILL_NOISE, MISS_NOISE = 0.03, 0.007
+# More misses than this share do not move the fit further.
+MAX_FITTED_MISS_SHARE = 0.1
+
 # Hedge
 
 # The hedge budget starts with the cost of this many requests, and can save up this many.

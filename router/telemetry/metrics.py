@@ -62,6 +62,7 @@ _GAUGES = {
     "saved_usd": "Metered dollars saved since start-up, against always using the fastest backend.",
     "team_entitled_share_ratio": "A team's weight over that of all teams that use the backend.",
     "team_used_share_ratio": "A team's part of the backend's engine time, over all replicas.",
+    "desired_replicas": "The replicas at which a backend would cost least. All gateways agree.",
     "team_over_share": "1 while a team asks for more than its share, and gives way to others.",
     "backend_info": "Always 1. It gives each backend's kind.",
     "endpoint_state": (
@@ -255,3 +256,13 @@ class ShareCollector(Collector):
         yield _family("team_entitled_share_ratio", entitled)
         yield _family("team_used_share_ratio", [(labels, it.used_share) for labels, it in shares])
         yield _family("team_over_share", [(labels, it.is_over) for labels, it in shares])
+
+
+@dataclass(eq=False)
+class ScalingCollector(Collector):
+    policy: Policy
+
+    def collect(self) -> Iterator[Metric]:
+        advised = self.policy.scaling_advice(monotonic()).items()
+        replicas = {backend: advice.desired.replicas for backend, advice in advised}
+        yield _family("desired_replicas", _by("backend", replicas))

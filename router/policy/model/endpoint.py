@@ -67,10 +67,14 @@ class EndpointModel:
         with_all = request.team in self.shares.over or not self.shares.over
         return self.interference.penalty(prefill_s, added_step_s, now, enough, with_all)
 
+    def has_gauges(self, now: float) -> bool:
+        """Whether the engine's own gauges have been read lately."""
+        return now < self._gauges_at + tuning.GAUGE_TRUST_S
+
     def kv_gauge_tokens(self, now: float) -> float:
         """The KV memory that the engine says is in use, or 0 if it has not said lately."""
-        is_fresh = now < self._gauges_at + tuning.GAUGE_TRUST_S
-        return (self._gauges.kv_usage or 0) * (self.kv.reported or 0) if is_fresh else 0.0
+        usage = self._gauges.kv_usage if self.has_gauges(now) else None
+        return (usage or 0) * (self.kv.reported or 0)
 
     def queue_length(self, now: float) -> float:
         """How many requests wait inside the engine."""
@@ -79,7 +83,7 @@ class EndpointModel:
     def unexplained_wait_s(self, now: float) -> float:
         """How long first tokens have been overdue, if that shows a hang or a queue."""
         overdue_s = self.batch.overdue_s(now)
-        has_room = now < self._gauges_at + tuning.GAUGE_TRUST_S and not self._gauges.waiting
+        has_room = self.has_gauges(now) and not self._gauges.waiting
         return 0.0 if has_room and self.last_chunk_at > now - overdue_s else overdue_s
 
     def seems_hung(self, now: float) -> bool:
@@ -194,7 +198,7 @@ class EndpointModel:
         It did if it is late, another flight left meanwhile, and the batch is still at its peak.
         """
         batch, forecast = self.batch, flight.forecast
-        has_gauges = now < self._gauges_at + tuning.GAUGE_TRUST_S
+        has_gauges = self.has_gauges(now)
         waited_for_exit = late and batch.last_exit_at > flight.sent_at
         running = batch.decoding + batch.others
         if batch.peers.sequences and has_gauges:

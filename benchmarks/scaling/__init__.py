@@ -1,0 +1,1 @@
+"""The advice on replicas, against simulated backends in virtual time."""

@@ -1,0 +1,133 @@
+"""The advice on replicas, against simulated engines in virtual time."""
+
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from backends.sim.fleet import GPU
+from backends.types import Price
+from benchmarks.routing.fairness import AMPLE_GROQ, team_traffic
+from benchmarks.scaling.autoscaler import Autoscaled, by_advice
+from router.api.capacity import explain
+from router.lab import virtual
+from router.policy.policy import Policy
+from router.policy.scaling.advisor import Scale
+from router.policy.types import Constraints, Settings
+from tests.support.policy import HOSTED, OWNED, Desk, changed
+
+# Few requests fill it, so the tests are quick. Full, it saves about $2.50 an hour of Groq's bill.
+SMALL = changed(GPU, max_sequences=8)
+CHEAP, DEAR = Scale(hourly_usd=0.5, max=8), Scale(hourly_usd=20, max=8)
+
+
+def traffic(load, until_s=120, budgets="standard", **options):
+    return team_traffic("", load, budgets, 0, until_s, gpu=SMALL, **options)
+
+
+def advised(workload, scale, replicas=1, spill=(AMPLE_GROQ,), gpu=SMALL):
+    """The advice at the last arrival, and the run."""
+    policy, advice = Policy(Settings(), Random(0)), []
+    policy.scale({"gpu": scale})
+    route = policy.route
+
+    def route_and_ask(request, now):
+        advice.append(policy.scaling_advice(now)["gpu"])
+        return route(request, now)
+
+    policy.route = route_and_ask
+    run = virtual.run(policy, workload, (replace(gpu, replicas=replicas), *spill))
+    return advice[-1], run
+
+
+def test_it_advises_more_replicas_where_they_are_cheap_and_says_what_they_save():
+    workload = traffic(2.6, 300)
+    advice, run = advised(workload, CHEAP)
+    assert (advice.reason, advice.desired.replicas) in (("spill", 3), ("spill", 4))
+
+    spill_avoided_usd = run.cost_usd - advised(workload, CHEAP, replicas=2)[1].cost_usd
+    real_usd = spill_avoided_usd * 3600 / 300 - CHEAP.hourly_usd
+    assert advice.now.usd_per_hour - advice.one_more.usd_per_hour == pytest.approx(real_usd, 0.25)
+    assert "more gpu replicas would save about $" in explain("gpu", advice, CHEAP)
+
+
+def test_it_advises_no_more_where_the_spill_costs_less():
+    advice, run = advised(traffic(2.6), DEAR)
+    assert run.backend_shares["groq"] > 0.5
+    assert advice.desired.replicas == 1
+
+
+def test_it_advises_fewer_for_a_fleet_that_is_mostly_idle():
+    advice, _ = advised(traffic(0.5), CHEAP, replicas=3)
+    assert (advice.reason, advice.desired.replicas) == ("idle", 2)
+
+
+@pytest.mark.parametrize(
+    ("budgets", "gpu"),
+    [("tpot_ms:8", SMALL), ("standard", changed(SMALL, context_tokens=256))],
+    ids=["too slow", "too short"],
+)
+def test_spill_that_no_replica_would_take_counts_for_nothing(budgets, gpu):
+    advice, run = advised(traffic(3, budgets=budgets), CHEAP, gpu=gpu)
+    assert run.backend_shares["groq"] > 0.9
+    assert advice.desired.replicas == 1
+    assert advice.now.spill_usd_per_hour < 0.05 * run.cost_usd * 30
+
+
+def test_with_nowhere_to_spill_it_advises_what_keeps_the_target_at_any_price():
+    workload = traffic(1.5, 200)
+    advice, run = advised(workload, DEAR, spill=())
+    assert (advice.reason, run.met_share < 0.9) == ("misses", True)
+    assert advice.desired.replicas <= 4
+    assert advised(workload, DEAR, advice.desired.replicas, spill=())[1].met_share >= 0.99
+
+
+def test_it_stays_within_its_limits():
+    advice, _ = advised(traffic(5), replace(CHEAP, max=2), replicas=2)
+    assert (advice.reason, advice.desired.replicas) == ("limit", 2)
+
+
+def follow(workload, scale, replicas):
+    gateway = Autoscaled(by_advice, scale, replicas)
+    virtual.run(gateway, workload, (replace(SMALL, replicas=8), AMPLE_GROQ))
+    wanted = [count for at, _, count in gateway.history if at < workload[-1].at_s]
+    return [count for n, count in enumerate(wanted) if not n or count != wanted[n - 1]]
+
+
+def test_replicas_that_are_starting_are_not_asked_for_again_and_it_does_not_flap():
+    steps = follow(traffic(2.5, 1200), replace(CHEAP, hourly_usd=1), 1)
+    assert steps == sorted(steps) and steps[-1] == 3
+
+
+def test_it_goes_to_zero_when_the_api_is_cheaper_and_comes_back_with_the_load():
+    workload = traffic(0.1, 600) + traffic(0.9, 1100, from_s=600)
+    assert follow(workload, Scale(1.0, min=0, startup_s=60), 1) == [1, 0, 1]
+
+
+def test_requests_that_prefer_the_api_count_for_nothing():
+    desk = Desk(OWNED, HOSTED)
+    desk.policy.scale({"gpu": CHEAP})
+    for _ in range(200):
+        desk.answer(desk.route(constraints=Constraints(order=["groq"])), step_s=0.02)
+    advice = desk.policy.scaling_advice(desk.now)["gpu"]
+    assert (advice.desired.replicas, advice.now.spill_usd_per_hour) == (1, 0)
+
+
+def test_gateways_advise_alike_and_for_all_of_their_traffic():
+    workload, scale = traffic(2.6, 150), replace(CHEAP, hourly_usd=1)
+    gateways = [Policy(Settings(), Random(number)) for number in range(3)]
+    for gateway in gateways:
+        gateway.scale({"gpu": scale})
+    virtual.run_replicas(gateways, workload, (SMALL, AMPLE_GROQ))
+    first, *others = (gateway.scaling_advice(150)["gpu"] for gateway in gateways)
+    assert others == [first, first]
+    assert first.desired.replicas == advised(workload, scale)[0].desired.replicas > 1
+
+
+@pytest.mark.parametrize("report", [None, [], {"number": 1}, {"number": 1, "rank": [0, "x"]}])
+def test_a_peer_of_another_release_is_passed_over(report):
+    desk = Desk(replace(OWNED, price=Price(hourly=1)))
+    desk.policy.scale({"gpu": CHEAP})
+    export = desk.policy.export_shared(desk.now) | {"scaling": report}
+    desk.policy.import_shared({"old": export}, desk.now)
+    assert desk.policy.scaling_advice(desk.now)["gpu"].reason == "measuring"
