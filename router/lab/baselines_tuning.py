@@ -4,6 +4,8 @@ Under a spill rule, what happens on a backend depends only on its own limit and 
 ones passed over. So each backend is simulated alone, on the overflow of those before it, and that
 work is shared by all the rules that begin alike. A coarse grid finds a first answer. Branch and
 bound then walks the fine grid, and the winner is scored by a whole run, as the policy is.
+
+Both grids grow exponentially with the backends, so a larger fleet is tuned one limit at a time.
 """
 
 from bisect import bisect_left
@@ -27,6 +29,7 @@ FINE = (*range(48), *sorted({round(48 * 1.04**step) for step in range(61)}), UNL
 COARSE = (0, 1, 2, 4, 8, 16, 32, 67, UNLIMITED)
 # Misses and spend move with a limit only roughly, so a walk goes this far past each boundary.
 _PATIENCE = 3
+_MOST_BACKENDS_FOR_GRID = 3
 
 # What a rule needs to see: first and last tokens, and which conversation a turn is of.
 RULE_CONDITIONS = virtual.Conditions(every_token=False, load_period_s=None, name_conversations=True)
@@ -86,26 +89,35 @@ class SpillTuner:
 
     def cheapest(self, min_met_share: float) -> TunedSpill:
         wanted = int((1 - min_met_share) * len(self._workload) + 1e-6)
-        for limits in product(COARSE, repeat=len(self._tiers) - 1):
-            self._try(limits)
 
         def merit(limits: Limits) -> tuple[int, float]:
             misses, cost_usd = self._tried[limits]
             return max(misses, wanted), cost_usd
 
-        def descend(score: Callable[[Limits], None], explore: Callable[[Limits], bool]) -> Limits:
-            """Score the best rule, and its neighbours if it is worth it, until it stays best."""
+        def descend(
+            score: Callable[[Limits], None], around: Callable[[Limits], list[Limits]]
+        ) -> Limits:
+            """Score the best rule and those around it, until it stays best."""
             best = None
             while best != (best := min(self._tried, key=merit)):
                 score(best)
-                for limits in _neighbours(best) if explore(best) else ():
+                for limits in around(best):
                     score(limits)
             return best
 
-        start = descend(self._try, lambda _: True)
-        self._walk((), merit(start)[0])
+        limited_tiers = len(self._tiers) - 1
+        if len(self._tiers) <= _MOST_BACKENDS_FOR_GRID:
+            for limits in product(COARSE, repeat=limited_tiers):
+                self._try(limits)
+            start = descend(self._try, _neighbours)
+            self._walk((), merit(start)[0])
+        else:
+            for limit in COARSE:
+                self._try((limit,) * limited_tiers)
+            descend(self._try, _coarse_changes)
+            descend(self._try, _neighbours)
         # Stages count the last backend's refusals as misses, where a whole run fails over.
-        best = descend(self._run, self._was_refused)
+        best = descend(self._run, lambda it: _neighbours(it) if self._was_refused(it) else [])
         return TunedSpill(self._named(best), self._runs[best], self._tried[best][0] <= wanted)
 
     def _was_refused(self, limits: Limits) -> bool:
@@ -163,6 +175,14 @@ class SpillTuner:
             self._stages[limits] = _serve(self._stage(tuple(prefix)), backend, limit, self._seed)
             self._on_trial()
         return self._stages[limits]
+
+
+def _coarse_changes(limits: Limits) -> list[Limits]:
+    return [
+        (*limits[:tier], limit, *limits[tier + 1 :])
+        for tier in range(len(limits))
+        for limit in COARSE
+    ]
 
 
 def _neighbours(limits: Limits) -> list[Limits]:

@@ -5,7 +5,7 @@ import pytest
 
 from backends.sim.fleet import GPU, GROQ, REFERENCE_FLEET, TPU
 from router.lab import baselines, virtual
-from router.lab.baselines_tuning import RULE_CONDITIONS, tune_spill
+from router.lab.baselines_tuning import RULE_CONDITIONS, SpillTuner, tune_spill
 from router.lab.workload import Arrival, poisson_times, with_budgets, with_lengths
 from router.policy.budget import Budget
 
@@ -65,3 +65,13 @@ def test_tuning_says_when_no_limits_reach_the_floor():
     tuned = tune_spill(workload, [GPU, TPU, GROQ], 0.99)
     assert not tuned.reached
     assert tuned.run.met_share == pytest.approx(0.5, abs=0.01)
+
+
+def test_a_large_fleet_is_tuned_without_trying_every_mix_of_limits():
+    workload = BUSY[:100]
+    fleet = [GPU, *(replace(TPU, name=f"tpu{n}") for n in range(5)), GROQ]
+    tuner = SpillTuner(workload, fleet)
+    tuned = tuner.cheapest(0.99)
+    assert len(tuner.tried()) < 1000
+    assert tuned.reached
+    assert tuned.run.cost_usd <= tune_spill(workload, REFERENCE_FLEET, 0.99).run.cost_usd
