@@ -90,7 +90,8 @@ def _logged_bill(
     engines_are_owned = all(it in owned for it in fleet.backends if it.option.engine)
 
     def on_own_hardware(logged: Logged) -> bool:
-        return logged.host in owned_hosts or bool(logged.on_vllm and owned and engines_are_owned)
+        on_owned_vllm = logged.on_vllm and bool(owned) and engines_are_owned
+        return logged.served_free or logged.host in owned_hosts or on_owned_vllm
 
     entries = [arrival.logged for arrival in workload if arrival.logged]
     in_house = [entry for entry in entries if on_own_hardware(entry)]
@@ -101,21 +102,18 @@ def _logged_bill(
             f"The log prices {counted(charged_back, 'request')} that your own hardware served. "
             "That is not counted as spend, as the hardware is paid by the hour."
         )
-    if unpriced := sum(
-        it.cost_usd is None or bool(it.host and not it.cost_usd) for it in elsewhere
-    ):
+    if unpriced := sum(entry.answered and not entry.cost_usd for entry in elsewhere):
         warnings.append(f"The log has no price for {counted(unpriced, 'request')}, counted as $0.")
     # A team that paid for every token has no hardware yet, so all of its price is a new cost.
-    has_hardware = in_house or any(entry.cost_usd == 0 for entry in elsewhere)
-    if hardware_usd and not has_hardware:
+    if hardware_usd and not in_house:
         warnings.append(
             "No request in the log ran on your own hardware, so its hourly price counts against "
-            "the saving."
+            "the saving. If some did, give that backend the url that the log has for it."
         )
     judged = [met for arrival in workload if (met := _met_in_log(arrival)) is not None]
     return Bill(
         sum(entry.cost_usd or 0.0 for entry in elsewhere),
-        hardware_usd if has_hardware else 0.0,
+        hardware_usd if in_house else 0.0,
         fmean(judged) if judged else None,
     )
 
@@ -125,7 +123,7 @@ def _met_in_log(arrival: Arrival) -> bool | None:
     logged = arrival.logged
     if not (logged and arrival.budget) or logged.latency_s is None:
         return None
-    if logged.latency_s == float("inf"):
+    if not logged.answered:
         return False
     ttft_s = logged.ttft_s if arrival.streamed else None
     return arrival.budget.met(ttft_s, logged.latency_s, arrival.output_tokens)

@@ -28,6 +28,12 @@ class Logged:
     # The host and port that served it, and whether that is known to be a vLLM.
     host: str = ""
     on_vllm: bool = False
+    # Only the gateway's log says this. In LiteLLM's, $0 may be a price that it does not know.
+    served_free: bool = False
+
+    @property
+    def answered(self) -> bool:
+        return self.latency_s != math.inf
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,6 +37,7 @@ options:
     engine: {base_ms: 10, prefill_ms: 5, seq_ms: 0.05, kv_ms: 0}
     on_demand: {hourly: 99}
 """
+RELEASED_LOG = Path(__file__).parents[1] / "released" / "samples" / "requests.jsonl"
 IN_HOUSE = {"api_base": "http://127.0.0.1:1/v1", "custom_llm_provider": "openai"}
 
 
@@ -91,6 +92,22 @@ def test_hardware_that_the_log_never_used_counts_against_the_saving():
     assert "would have cost $7.19 more over this log's 2 hours" in report["verdict"]
 
 
+@pytest.mark.parametrize("api_base", ["https://api.example.com/v1", ""])
+def test_a_call_that_litellm_could_not_price_is_no_sign_of_own_hardware(api_base):
+    report = simulate([payload(0), payload(3600, response_cost=0, api_base=api_base)])
+    assert report["savings"]["logged"]["hardware_usd"] == 0
+    assert "The log has no price for 1 request, counted as $0." in report["warnings"]
+
+
+@pytest.mark.parametrize(("error_code", "hardware_usd"), [(None, 7.2), ("upstream_error", 0)])
+def test_only_a_free_answer_in_the_gateways_log_shows_own_hardware(error_code, hardware_usd):
+    lines = map(json.loads, RELEASED_LOG.read_text().splitlines())
+    paid = next(line for line in lines if line.get("result") == "met") | {"cost_usd": 0.01}
+    free = paid | {"request_id": "free", "cost_usd": 0, "error_code": error_code}
+    free["arrived_unix_s"] += 3600
+    assert simulate([paid, free])["savings"]["logged"]["hardware_usd"] == approx(hardware_usd)
+
+
 def test_a_long_log_is_sampled_and_billed_whole(monkeypatch):
     monkeypatch.setattr("router.lab.savings._MOST_REQUESTS", 32)
     report = simulate([payload(60 * n) for n in range(121)], "--add", "gpu.yaml")
@@ -103,7 +120,7 @@ def test_a_long_log_is_sampled_and_billed_whole(monkeypatch):
 
 
 def test_the_gateways_own_log_gives_its_spend():
-    log = Path(__file__).parents[1] / "released" / "samples" / "requests.jsonl"
+    log = RELEASED_LOG
     lines = map(json.loads, log.read_text().splitlines())
     spent_usd = sum(line.get("cost_usd") or 0 for line in lines)
     savings = report_of("simulate", "--trace", log)["savings"]

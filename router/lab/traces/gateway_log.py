@@ -70,8 +70,9 @@ class _Entry(msgspec.Struct):
     def as_logged(self) -> Logged:
         ttft_s = self.ttft_ms and self.ttft_ms / 1000
         latency_s = self.latency_ms and self.latency_ms / 1000
-        answered = self.output_tokens and not self.error_code
-        return Logged(self.model, self.cost_usd, ttft_s, latency_s if answered else math.inf)
+        if not self.output_tokens or self.error_code:
+            return Logged(self.model, self.cost_usd, ttft_s, math.inf)
+        return Logged(self.model, self.cost_usd, ttft_s, latency_s, served_free=self.cost_usd == 0)
 
 
 class _Envelope(msgspec.Struct):
