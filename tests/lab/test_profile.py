@@ -3,6 +3,7 @@ import json
 from dataclasses import replace
 from math import inf
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -21,8 +22,9 @@ from router.lab.loadtest import RequestResult
 from router.lab.plan.catalogue import Catalogue
 from router.lab.plan.command import gather_options
 from router.lab.profile.fit import sequence_limit
-from router.lab.profile.probe import ProbeLimits, Prober, cost_usd
-from router.lab.profile.samples import TimedRequest, medians, replay
+from router.lab.profile.probe import Check, ProbeLimits, Prober, cost_usd
+from router.lab.profile.report import _stats
+from router.lab.profile.samples import Medians, TimedRequest, medians, replay
 from router.lab.workload import poisson_times, with_lengths
 from tests.support.scripted import Scripted
 
@@ -205,3 +207,9 @@ async def test_the_command_fails_early_and_writes_nothing(tmp_path, name, option
     assert message in result.stderr
     assert len(server.calls) == (message == "Out of memory")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_an_error_that_rounds_to_nothing_has_no_minus_sign():
+    check = Check(10, measured=Medians(1.0, 1.0), predicted=Medians(0.999, 0.9))
+    profile = SimpleNamespace(findings=SimpleNamespace(check=check), cost_usd=None)
+    assert [stat.value for stat in _stats(profile)] == ["+0%", "-10%"]

@@ -108,7 +108,7 @@ def _stats(profile: ProfileResult) -> Iterator[Stat]:
         ):
             yield Stat(
                 f"{label}, error",
-                f"{model / real - 1:+.0%}",
+                f"{model / real - 1:+z.0%}",
                 f"predicted {duration(model)}, median {duration(real)} of {check.requests} unseen",
             )
     if profile.cost_usd is not None:
