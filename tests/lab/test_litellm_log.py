@@ -96,3 +96,10 @@ def test_a_bad_value_is_named_by_its_line_or_left_out(tmp_path, field):
     with pytest.raises(LabError, match=r"line 2: .* holds 'much'"):
         load_trace(path)
     assert load_trace(path, hints=["bad_rows=skip"])[1] == ["log: Left out 1 bad row."]
+
+
+def test_calls_with_no_id_are_not_repeats_for_starting_together(tmp_path):
+    path = tmp_path / "log"
+    path.write_text(json.dumps([payload(0, id=None)] * 2))
+    workload, warnings = load_trace(path)
+    assert (len(workload), warnings) == (2, [])

@@ -70,8 +70,10 @@ def read_litellm_log(
     for line, names, values in records:
         cells = {field: values[place] for field, place in _places(names).items()}
         call = _Call(line, {field: it for field, it in cells.items() if it not in _NO_VALUE})
-        identity = str(call.cells.get("id", line)), str(call.cells.get("startTime"))
-        if why := "repeated row" if identity in seen else _why_not_replayed(call):
+        identity = str(call.cells.get("id")), str(call.cells.get("startTime"))
+        if "id" in call.cells and identity in seen:
+            left_out["repeated row"] += 1
+        elif why := _why_not_replayed(call):
             left_out[why] += 1
         else:
             calls.append(call)
