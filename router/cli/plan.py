@@ -175,7 +175,10 @@ def plan(
                 pool = measure_demand(speed_up(workload, copies), hours_a_day, (), in_cells=False)
                 around = around_today(own, pool, share, seed, partial(progress.advance, 0))
         report = build_report(result, traffic, own, around)
-        output.emit(report)
-        if write_config:
-            command.write_new(write_config, report.data["config"])
-            typer.echo(f"Wrote {write_config}", err=True)
+        try:
+            output.emit(report)
+        finally:
+            # Even if the report's reader has gone, as in `| head`.
+            if write_config:
+                command.write_new(write_config, report.data["config"])
+                typer.echo(f"Wrote {write_config}", err=True)

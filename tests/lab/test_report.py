@@ -1,6 +1,7 @@
 import json
 import sys
 from html.parser import HTMLParser
+from unittest.mock import Mock
 
 import pytest
 
@@ -53,6 +54,13 @@ def test_the_page_keeps_text_as_text_and_loads_nothing(tmp_path):
     assert texts.count(HOSTILE) == 15
     assert HOSTILE.replace("\x1b", "") in texts
     assert "1,000" in texts
+
+
+def test_the_page_is_written_though_the_reader_of_the_output_has_gone(tmp_path, monkeypatch):
+    monkeypatch.setattr("router.lab.report.output.print_report", Mock(side_effect=BrokenPipeError))
+    with pytest.raises(BrokenPipeError):
+        ReportOutput(out=tmp_path / "report.html").emit(report())
+    assert "Yes. " in (tmp_path / "report.html").read_text()
 
 
 def test_the_terminal_gets_no_markup_or_escape_codes(capsys):

@@ -37,6 +37,13 @@ class ReportOutput:
             )
 
     def emit(self, report: LabReport) -> None:
+        try:
+            self._print(report)
+        finally:
+            # A pipe that closes early, as in `| head`, must not lose a long run's page.
+            self._write_page(report)
+
+    def _print(self, report: LabReport) -> None:
         if self._as_json:
             document = {"version": report.version, "command": report.command}
             document |= {"verdict": report.verdict.text, **report.data}
@@ -48,13 +55,16 @@ class ReportOutput:
             print_report(report, open_console())
         for warning in report.warnings:
             _warn(warning)
-        if self._out is not None:
-            page = render_html(report, with_plots=self._can_plot)
-            try:
-                self._out.write_text(page, encoding="utf-8", errors="replace")
-            except OSError as error:
-                raise LabError(f"Cannot write {self._out}: {error.strerror}.") from None
-            open_console(stderr=True).print(plain(f"Wrote {self._out}"), soft_wrap=True)
+
+    def _write_page(self, report: LabReport) -> None:
+        if self._out is None:
+            return
+        page = render_html(report, with_plots=self._can_plot)
+        try:
+            self._out.write_text(page, encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise LabError(f"Cannot write {self._out}: {error.strerror}.") from None
+        open_console(stderr=True).print(plain(f"Wrote {self._out}"), soft_wrap=True)
 
 
 def _warn(text: str) -> None:
