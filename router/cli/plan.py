@@ -169,7 +169,8 @@ def plan(
         engines = [profile for profile in profiles if isinstance(profile, EngineProfile)]
         with Progress("Planning", 1) as progress:
             demand = measure_demand(workload, hours_a_day, engines, copies=copies, seed=seed)
-            result = make_plan(listed, demand, share, seed, progress.update)
+            settings = own.model.config.routing.settings() if own else None
+            result = make_plan(listed, demand, share, seed, progress.update, settings)
             around = []
             if own:
                 pool = measure_demand(speed_up(workload, copies), hours_a_day, (), in_cells=False)

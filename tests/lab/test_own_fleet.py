@@ -9,6 +9,9 @@ from pytest import approx
 from typer.testing import CliRunner
 
 from router.cli import app
+from router.config.schema import RoutingConfig
+from router.lab.plan import trials
+from router.policy.types import Settings
 from tests.lab.test_litellm_log import json_lines, payload
 
 CONFIG = """\
@@ -38,6 +41,7 @@ options:
     on_demand: {hourly: 99}
 """
 RELEASED_LOG = Path(__file__).parents[1] / "released" / "samples" / "requests.jsonl"
+SMALL_PLAN = "--first", 20, "--output-tokens", 10, "--pay", "per_token"
 IN_HOUSE = {"api_base": "http://127.0.0.1:1/v1", "custom_llm_provider": "openai"}
 
 
@@ -150,8 +154,7 @@ def test_one_backend_with_no_price_and_no_log_is_simulated():
     ids=["another model", "an unknown model", "traffic in cells"],
 )
 def test_a_plan_always_shows_todays_fleet_and_its_neighbours(choice, names):
-    traffic = "--first", 20, "--output-tokens", 10, "--pay", "per_token"
-    report = report_of("plan", *traffic, *choice)
+    report = report_of("plan", *SMALL_PLAN, *choice)
     assert [fleet["name"] for fleet in report["today"]] == names
     today, more, _ = (fleet["hardware_usd"] for fleet in report["today"])
     assert more - today == approx(0 if "small" in choice else 3.6 * 730)
@@ -177,3 +180,22 @@ def test_bad_input_is_refused_with_its_cause(config, arguments, message):
     result = invoke("simulate", *arguments)
     assert result.exit_code == 2
     assert message in result.stderr
+
+
+def test_a_plan_says_that_it_ranks_without_an_apis_hourly_price():
+    priced = "gpt-oss-120b, price: {hourly: 2, input: 1, output: 1}}"
+    Path("router.yaml").write_text(CONFIG.replace("gpt-oss-120b}", priced))
+    report = report_of("plan", *SMALL_PLAN)
+    assert report["today"][0]["hardware_usd"] == approx((2 * 3.6 + 2) * 730)
+    assert any("Add its $2.00 an hour" in text for text in report["warnings"])
+
+
+def test_every_fleet_of_a_plan_is_run_with_the_configs_routing(monkeypatch):
+    ours, run_with = Settings(), []
+    monkeypatch.setattr(RoutingConfig, "settings", lambda _: ours)
+    make = trials._CountingPolicy
+    monkeypatch.setattr(
+        trials, "_CountingPolicy", lambda it, rng: run_with.append(it) or make(it, rng)
+    )
+    report_of("plan", *SMALL_PLAN)
+    assert run_with and all(settings is ours for settings in run_with)

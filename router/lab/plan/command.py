@@ -11,6 +11,7 @@ from router.lab.plan.catalogue import Catalogue
 from router.lab.plan.costs import WAY_KINDS
 from router.lab.plan.offers import SHIPPED, Shortlist, is_model, load_catalogue, shortlist
 from router.lab.plan.own_fleet import OwnFleet, own_fleet
+from router.lab.report import usd
 from router.lab.report.output import check_writable
 from router.lab.workload import Workload
 from router.state.learned import default_directory
@@ -51,7 +52,15 @@ def _beside_own(listed: Shortlist, own: OwnFleet) -> Shortlist:
         for name, option in listed.options.items()
         if name in mine or option.kind != "groq" or option.served_as not in on_groq
     }
-    return replace(listed, options=options, warnings=[*own.warnings, *listed.warnings])
+    # An option is paid in one way only.
+    hourly_left_out = [
+        f"{it.name} is ranked by its token prices alone. Add its {usd(it.price.hourly)} an hour "
+        "to any fleet that has it. Today's bill includes that."
+        for it in own.backends
+        if it.price.hourly and it.option.per_token
+    ]
+    warnings = [*own.warnings, *hourly_left_out, *listed.warnings]
+    return replace(listed, options=options, warnings=warnings)
 
 
 def _is_served(model: str, catalogues: Sequence[Catalogue]) -> bool:

@@ -12,6 +12,7 @@ from router.lab.plan.offers import Offers, Shortlist
 from router.lab.plan.search import FleetQuote, Search
 from router.lab.plan.sensitivity import WhatIf, what_ifs
 from router.lab.plan.trials import Mix, Trials
+from router.policy.types import Settings
 
 _MOST_MIXED_FLEETS = 6
 
@@ -68,6 +69,7 @@ def make_plan(
     target: float,
     seed: int = 0,
     on_progress: Callable[[float, str], None] = lambda share, status: None,
+    settings: Settings | None = None,
 ) -> FleetPlan:
     everything = listed.offers(demand.hours_a_day)
     simulated = 0
@@ -79,7 +81,7 @@ def make_plan(
         usual = 3 * len(demand.whole) + 30 * len(demand.sample)
         on_progress(1 - exp(-1.6 * simulated / usual), fleet_name(mix, everything, demand))
 
-    trials = Trials(demand, seed, progress)
+    trials = Trials(demand, seed, progress, settings)
     unbought = replace(listed, pay=NO_PURCHASE)
     if not (listed.purchases_last and unbought.offers(demand.hours_a_day)):
         return _rank(listed, trials, target)
