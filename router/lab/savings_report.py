@@ -63,7 +63,7 @@ def _verdict(savings: Savings, logged: Bill, target: float) -> Conclusion:
     text = (
         f"In simulation, the gateway {money} over this log's {_span(savings.duration_s)}: "
         f"a bill of {usd(simulated.total_usd)} against {usd(logged.total_usd)}. "
-        f"It met {percent(simulated.met_share)} of budgets"
+        f"It met {percent(simulated.met_share, target)} of budgets"
     )
     if not on_target:
         text += f", short of the target of {percent(target)}"

@@ -53,7 +53,11 @@ def build_report(comparison: Comparison, traffic: Traffic) -> LabReport:
         "Routers compared on a simulated fleet",
         f"{traffic.describe()} Fleet: {', '.join(map(_describe, comparison.fleet))}.",
         stats=[
-            Stat("Budgets met", percent(ours.met_share), f"target {percent(comparison.target)}"),
+            Stat(
+                "Budgets met",
+                percent(ours.met_share, comparison.target),
+                f"target {percent(comparison.target)}",
+            ),
             Stat("Metered spend", usd(ours.metered_usd_per_1k), "per 1,000 requests"),
             *(_against(name, ours, rule) for name, rule in rules.items()),
         ],
@@ -129,7 +133,7 @@ def _verdict(
     name = min(rules, key=rank)
     rule = rules[name]
     on_target = ours.met_share >= comparison.target
-    text = f"In simulation, the gateway met {percent(ours.met_share)} of budgets"
+    text = f"In simulation, the gateway met {percent(ours.met_share, comparison.target)} of budgets"
     if not on_target:
         text += f", short of the target of {percent(comparison.target)},"
     change = ours.metered_usd / rule.metered_usd - 1 if rule.metered_usd else None

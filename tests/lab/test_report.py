@@ -127,6 +127,7 @@ def test_figures_are_written_for_reading():
         "75.0 s",
     ]
     assert list(map(percent, (0.99996, 1, 0.5))) == ["99.9%", "100.0%", "50.0%"]
+    assert [percent(met / 96, target=0.99) for met in (95, 95.04)] == ["98.9%", "99.0%"]
     assert list(map(usd, (0, 0.000123456, 0.237, -12.5, 5971.4))) == [
         "$0",
         "$0.000123",

@@ -20,7 +20,10 @@ def verdict_on(run: LoadRun, summary: Summary, thresholds: Sequence[ThresholdRes
         sent = counted(total.requests, "request")
         return Conclusion(f"Failed: none of {sent} was answered. Most ended with {code}.", "bad")
 
-    outcome = f"{percent(total.met_share)} of {counted(total.requests, 'request')} met the budget"
+    targets = [result.arrival.budget.target for result in run.results if result.arrival.budget]
+    target = round(fmean(targets or [1.0]), 6)
+    met = percent(total.met_share, target)
+    outcome = f"{met} of {counted(total.requests, 'request')} met the budget"
     if total.failed:
         outcome += f", and {total.failed:,} got no whole answer"
     if run.stopped_early:
@@ -30,8 +33,6 @@ def verdict_on(run: LoadRun, summary: Summary, thresholds: Sequence[ThresholdRes
     if thresholds:
         return Conclusion(f"Passed: every threshold held. {outcome}.", "good")
 
-    targets = [result.arrival.budget.target for result in run.results if result.arrival.budget]
-    target = round(fmean(targets or [1.0]), 6)
     if total.met / total.requests < target:
         return Conclusion(f"Short of the target of {percent(target)}: {outcome}.", "bad")
     return Conclusion(f"On target: {outcome}.", "good")

@@ -29,7 +29,7 @@ def build_report(
     demand, winner, config = plan.demand, plan.fleets[0], starter_config(plan)
     cautions = list(_cautions(plan))
     sections: list[Section] = [
-        *([_today(own, around)] if own else []),
+        *([_today(own, around, plan.target)] if own else []),
         _fleets(plan),
         *([Text("Before you commit", "\n".join(cautions))] if cautions else []),
         Plot("A month's bill", partial(plots.bills, plan)),
@@ -54,7 +54,11 @@ def build_report(
         stats=[
             Stat("Cheapest fleet" if winner.meets_target else "Closest fleet", winner.name),
             Stat("A month", usd(winner.monthly_usd), _pay(winner) + _up_front(plan, winner)),
-            Stat("Budgets met", percent(winner.met_share), f"target {100 * plan.target:g}%"),
+            Stat(
+                "Budgets met",
+                percent(winner.met_share, plan.target),
+                f"target {100 * plan.target:g}%",
+            ),
             *_uncommitted(plan),
             *_purchase(plan),
         ],
@@ -117,7 +121,7 @@ def _purchase(plan: FleetPlan) -> Iterator[Stat]:
             yield Stat("If you buy", monthly, f"{fleet.name}{_up_front(plan, fleet)}")
 
 
-def _today(own: OwnFleet, around: Sequence[Resized]) -> Table:
+def _today(own: OwnFleet, around: Sequence[Resized], target: float) -> Table:
     def against_today(fleet: Resized) -> str:
         extra_usd = fleet.monthly_usd - around[0].monthly_usd
         return ("+" if extra_usd > 0 else "") + usd(extra_usd) if fleet.change else NO_VALUE
@@ -125,7 +129,7 @@ def _today(own: OwnFleet, around: Sequence[Resized]) -> Table:
     rows = [
         [
             *(fleet.label, fleet.name, usd(fleet.hardware_usd), usd(fleet.metered_usd)),
-            *(usd(fleet.monthly_usd), against_today(fleet), percent(fleet.met_share)),
+            *(usd(fleet.monthly_usd), against_today(fleet), percent(fleet.met_share, target)),
             "yes" if fleet.meets_target else "no",
         ]
         for fleet in around
@@ -173,7 +177,7 @@ def _fleets(plan: FleetPlan) -> Table:
             fleet.name + (f" ({fleet.pure} only)" if fleet.pure else ""),
             _pay(fleet),
             usd(fleet.monthly_usd),
-            ("" if fleet.confirmed else "~") + percent(fleet.met_share),
+            ("" if fleet.confirmed else "~") + percent(fleet.met_share, plan.target),
             "yes" if fleet.meets_target else "no",
             NO_VALUE if fleet.utilisation is None else f"{fleet.utilisation:.0%}",
             usd(fleet.usd_per_million_tokens),

@@ -22,7 +22,7 @@ def _of_winner(plan: FleetPlan, today: Resized | None) -> str:
     if not winner.meets_target:
         return (
             f"No fleet that was searched meets {target} of these budgets. The closest, "
-            f"{winner.name}, meets {percent(winner.met_share)}."
+            f"{winner.name}, meets {percent(winner.met_share, plan.target)}."
         )
     needing = " with no purchase" if "bought" not in plan.listed.pay else ""
     if today and today.meets_target and winner.monthly_usd > today.monthly_usd - 1:
@@ -39,7 +39,7 @@ def _of_today(around: Sequence[Resized], target: float) -> list[str]:
         return []
     today, *resized = around
     state = f"Today's fleet costs {usd(today.monthly_usd)} a month and meets "
-    state += f"{percent(today.met_share)} of budgets"
+    state += f"{percent(today.met_share, target)} of budgets"
     state += "." if today.meets_target else f", short of {100 * target:g}%."
     if not resized:
         return [state]
@@ -49,7 +49,8 @@ def _of_today(around: Sequence[Resized], target: float) -> list[str]:
         if best is None or best.monthly_usd >= today.monthly_usd:
             return [state, "Neither a replica more nor one fewer meets the target for less."]
         saved = usd(today.monthly_usd - best.monthly_usd)
-        return [state, f"With {best.label} it would meet the target for {saved} less."]
+        return [state, f"With {best.label} it would meet the target for {saved} a month less."]
     if best is None:
         return [state, "One replica more is not enough."]
-    return [state, f"With {best.label} it would meet the target, for {usd(best.monthly_usd)}."]
+    cost = usd(best.monthly_usd)
+    return [state, f"With {best.label} it would meet the target, for {cost} a month."]

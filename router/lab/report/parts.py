@@ -91,10 +91,12 @@ def duration(seconds: float | None) -> str:
     return f"{seconds:,.{2 if seconds < 10 else 1}f} s"
 
 
-def percent(share: float | None) -> str:
-    """A share short of the whole never rounds up to 100%."""
+def percent(share: float | None, target: float = 1.0) -> str:
+    """A share that is short of its target, or of the whole, never rounds up to it."""
     if share is None:
         return NO_VALUE
+    if round(share, 9) < target <= round(share, 3):
+        share = math.floor(1000 * share) / 1000
     return f"{min(share, 0.999) if share < 1 else share:.1%}"
 
 
