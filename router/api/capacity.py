@@ -6,8 +6,10 @@ from time import monotonic
 from fastapi import APIRouter
 
 from router.gateway import Gateway
-from router.policy.scaling.advisor import Advice, Scale
+from router.policy.scaling.advisor import Advice, Outlook, Scale
 from router.telemetry.views import Json
+
+_MISSES = ", for requests that have nowhere to spill and are missing their budgets"
 
 
 def capacity_routes(gateway: Gateway) -> APIRouter:
@@ -49,27 +51,38 @@ def _describe(backend: str, advice: Advice, scale: Scale, starting: int) -> Json
 
 def explain(backend: str, advice: Advice, scale: Scale, starting: int = 0) -> str:
     now, desired = advice.now, advice.desired
-    change, saving_usd = desired.replicas - now.replicas, now.usd_per_hour - desired.usd_per_hour
     present = f"{_replicas(now.replicas, backend)} {'is' if now.replicas == 1 else 'are'}"
-    changed = _replicas(abs(change), f"{'more' if change > 0 else 'fewer'} {backend}")
-    if advice.reason == "measuring":
-        text = f"{present} serving. Advice follows 90 seconds of traffic."
-    elif advice.reason == "limit":
-        text = f"{present} serving. Advice is held between {scale.min} and {scale.max} by scale."
-    elif advice.reason == "misses":
-        cost = f"{'add' if saving_usd < 0 else 'save'} about {_hourly(saving_usd)}"
-        text = f"Requests with nowhere to spill are missing their budgets. {changed} would {cost}."
-    elif change and saving_usd > 0:
-        text = f"{changed} would save about {_hourly(saving_usd)}."
-    elif change or advice.reason == "waiting":
-        text = f"{present} serving. The advice changes if the present load lasts."
-    else:
-        extra_usd = advice.one_more.usd_per_hour - now.usd_per_hour
-        one_more = f"add about {_hourly(extra_usd)}" if extra_usd > 0 else "not repay its start"
-        text = f"{present} right for this load. One more would {one_more}."
-    if starting and change > 0:
+    one_more = _change(backend, now, advice.one_more)
+    match advice.reason:
+        case "measuring":
+            text = f"{present} serving. Advice follows 90 seconds of traffic."
+        case "limit" if desired.replicas == now.replicas:
+            text = (
+                f"{one_more}{_MISSES if now.miss_ratio > 1 else ''}, but scale.max is {scale.max}."
+            )
+        case "limit":
+            text = f"{present} serving, and scale allows {scale.min} to {scale.max}."
+        case "misses":
+            text = f"{_change(backend, now, desired)}{_MISSES}."
+        case "spill" | "idle":
+            text = f"{_change(backend, now, desired)}."
+        case "waiting" if advice.best.replicas != now.replicas:
+            text = f"If this load lasts: {_change(backend, now, advice.best)}."
+        case "waiting":
+            text = f"{present} enough for now. The advice stays at {desired.replicas} for a while."
+        case "cheapest":
+            saves = advice.one_more.usd_per_hour < now.usd_per_hour
+            repays = ", too little to repay its start" if saves else ""
+            text = f"{present} right for this load. {one_more}{repays}."
+    if starting and desired.replicas > now.replicas:
         text += f" {_count(starting)} {'is' if starting == 1 else 'are'} starting, or down."
     return text
+
+
+def _change(backend: str, now: Outlook, other: Outlook) -> str:
+    change, saving_usd = other.replicas - now.replicas, now.usd_per_hour - other.usd_per_hour
+    replicas = _replicas(abs(change), f"{'more' if change > 0 else 'fewer'} {backend}")
+    return f"{replicas} would {'save' if saving_usd > 0 else 'add'} about {_hourly(saving_usd)}"
 
 
 def _replicas(count: int, kind: str) -> str:

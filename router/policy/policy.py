@@ -260,6 +260,7 @@ class Policy:
             self._note_use(flight, now)
             if usage:
                 self._lengths.learn(flight.request, usage)
+                self._scaling.note_answer(flight, endpoint, usage)
         self._queue.wake(now)
 
     def close(self, request: Request, met: bool | None) -> None:

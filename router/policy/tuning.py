@@ -156,8 +156,13 @@ WARM_UP_S = 40.0
 SCALING_PAYBACK_S = 3600.0
 # The multiples of the advised number that are tried, besides its neighbours.
 SCALING_FACTORS = (0.5, 0.75, 0.9, 1.1, 1.25, 1.5, 2.0, 3.0)
-# One step down removes at most this much of a fleet.
-MAX_SCALE_DOWN_SHARE = 0.25
+# A rise must be called for in each of the last so many minutes: to save spill, and to stop misses.
+SPILL_LASTING_MINUTES, MISSES_LASTING_MINUTES = 4, 2
+# One step down removes at most this much of a fleet. Misses call for at most this multiple of the
+# replicas that are serving, plus one.
+MAX_SCALE_DOWN_SHARE, MAX_SCALE_UP_FACTOR = 0.25, 2
+# After targets were missed, a fleet shrinks only to this part of the load at which they were.
+SAFE_LOAD_SHARE = 0.9
 # A smaller fleet must be expected to use no more than this part of the misses that are allowed.
 SCALE_DOWN_MISS_RATIO = 0.5
 # So few misses in a window never call for a replica.

@@ -7,7 +7,7 @@ import pytest
 
 from backends.sim.fleet import GPU
 from backends.types import Price
-from benchmarks.routing.fairness import AMPLE_GROQ, team_traffic
+from benchmarks.routing.fairness import AMPLE_GROQ, team_traffic, together
 from benchmarks.scaling.autoscaler import Autoscaled, by_advice
 from router.api.capacity import explain
 from router.lab import virtual
@@ -54,11 +54,17 @@ def test_it_advises_more_replicas_where_they_are_cheap_and_says_what_they_save()
 def test_it_advises_no_more_where_the_spill_costs_less():
     advice, run = advised(traffic(2.6), DEAR)
     assert run.backend_shares["groq"] > 0.5
-    assert advice.desired.replicas == 1
+    assert (advice.reason, advice.desired.replicas) == ("cheapest", 1)
+
+
+def test_requests_that_wait_for_a_replica_count_from_their_arrival():
+    assert advised(traffic(2.6, budgets="batch"), CHEAP)[0].desired.replicas >= 2
 
 
 def test_it_advises_fewer_for_a_fleet_that_is_mostly_idle():
-    advice, _ = advised(traffic(0.5), CHEAP, replicas=3)
+    early, _ = advised(traffic(0.5), CHEAP, replicas=3)
+    assert (early.reason, early.desired.replicas, early.best.replicas) == ("waiting", 3, 1)
+    advice, _ = advised(traffic(0.5, 480), CHEAP, replicas=3)
     assert (advice.reason, advice.desired.replicas) == ("idle", 2)
 
 
@@ -87,9 +93,10 @@ def test_it_stays_within_its_limits():
     assert (advice.reason, advice.desired.replicas) == ("limit", 2)
 
 
-def follow(workload, scale, replicas):
+def follow(workload, scale, replicas, spill=(AMPLE_GROQ,), **conditions):
     gateway = Autoscaled(by_advice, scale, replicas)
-    virtual.run(gateway, workload, (replace(SMALL, replicas=8), AMPLE_GROQ))
+    fleet = (replace(SMALL, replicas=8), *spill)
+    virtual.run(gateway, workload, fleet, 0, virtual.Conditions(**conditions))
     wanted = [count for at, _, count in gateway.history if at < workload[-1].at_s]
     return [count for n, count in enumerate(wanted) if not n or count != wanted[n - 1]]
 
@@ -99,8 +106,18 @@ def test_replicas_that_are_starting_are_not_asked_for_again_and_it_does_not_flap
     assert steps == sorted(steps) and steps[-1] == 3
 
 
+def test_a_burst_that_is_over_before_a_replica_could_start_buys_none():
+    workload = together(traffic(0.5, 900), traffic(6, 520, from_s=400))
+    assert follow(workload, replace(CHEAP, hourly_usd=1), 1) == [1]
+
+
+def test_a_brief_slowdown_with_nowhere_to_spill_does_not_order_the_whole_fleet():
+    slowdown = [(at, f"gpu-{n}", speed) for n in (1, 2) for at, speed in ((400, 0.2), (460, 1))]
+    assert max(follow(traffic(1, 750), CHEAP, 2, spill=(), speed_changes=slowdown)) <= 6
+
+
 def test_it_goes_to_zero_when_the_api_is_cheaper_and_comes_back_with_the_load():
-    workload = traffic(0.1, 600) + traffic(0.9, 1100, from_s=600)
+    workload = traffic(0.1, 600) + traffic(0.9, 1000, from_s=600)
     assert follow(workload, Scale(1.0, min=0, startup_s=60), 1) == [1, 0, 1]
 
 

@@ -48,10 +48,11 @@ def test_a_bad_scale_is_named(settings, message):
         ("spill", (3, 29.0), 0, "One more gpu replica would save about $11 an hour."),
         ("spill", (4, 38.5), 1, "2 more gpu replicas would save about $1.50 an hour. One is"),
         ("idle", (1, 35.0), 0, "One fewer gpu replica would save about $5.00 an hour."),
-        ("misses", (3, 48.0), 0, "budgets. One more gpu replica would add about $8.00 an hour."),
-        ("cheapest", (2, 40.0), 0, "2 gpu replicas are right for this load. One more would add"),
+        ("misses", (3, 48.0), 0, "would add about $8.00 an hour, for requests that have"),
+        ("waiting", (2, 40.0), 0, "If this load lasts: One fewer gpu replica would save about $10"),
+        ("cheapest", (2, 40.0), 0, "are right for this load. One more gpu replica would add"),
     ],
 )
 def test_the_advice_as_a_sentence(reason, desired, starting, sentence):
-    advice = Advice(Outlook(2, 40.0), Outlook(*desired), Outlook(3, 45.0), reason)
+    advice = Advice(Outlook(2, 40.0), Outlook(*desired), Outlook(1, 30.0), Outlook(3, 45.0), reason)
     assert sentence in explain("gpu", advice, Scale(8.0), starting)

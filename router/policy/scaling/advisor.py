@@ -3,7 +3,6 @@
 from collections import deque
 from dataclasses import dataclass
 from math import ceil, inf
-from operator import attrgetter
 from typing import Literal
 
 import msgspec
@@ -13,14 +12,16 @@ from router.policy.scaling.overflow import Misses, Observed, Overflow
 from router.policy.scaling.period import Period
 
 _WINDOW_PERIODS = round(tuning.SCALING_WINDOW_S / tuning.SCALING_PERIOD_S)
+_MINUTE_PERIODS = round(60 / tuning.SCALING_PERIOD_S)
+_WHOLE_WINDOW = slice(None)
 
 # measuring  there is too little to go on, so it advises what there is
 # misses     more are needed for requests that have nowhere to spill
 # spill      more would cost less than the spill that they would take
 # idle       fewer would save more than their spill would cost
 # cheapest   no other number saves enough to pay for the change
-# waiting    fewer would be cheaper, but have not been so for long enough
-# limit      another number would be better, but is past `scale.min` or `scale.max`
+# waiting    another number would be better, but has not been so for long enough
+# limit      `scale.min` or `scale.max` decides
 Reason = Literal["measuring", "misses", "spill", "idle", "cheapest", "waiting", "limit"]
 
 
@@ -48,8 +49,18 @@ class Outlook(msgspec.Struct, frozen=True):
 class Advice(msgspec.Struct, frozen=True):
     now: Outlook
     desired: Outlook
+    # What it would advise if it did not wait to see the load last.
+    best: Outlook
     one_more: Outlook
     reason: Reason
+
+
+@dataclass(slots=True)
+class _Wait:
+    """The best number has been on one side of the advice since then, and no nearer than this."""
+
+    since: float
+    replicas: int
 
 
 class Advisor:
@@ -60,25 +71,34 @@ class Advisor:
         self.has_seen_replica = False
         self._window: deque[Observed] = deque(maxlen=_WINDOW_PERIODS)
         self._total = Period()
-        self._spill = Overflow(attrgetter("usd"), attrgetter("spilled_usd"), tuning.SPILL_NOISE)
-        self._misses = Misses(attrgetter("stuck"), attrgetter("missed"), tuning.MISS_NOISE)
+        self._spill = Overflow(
+            lambda it: it.usd, lambda it: it.spilled_usd + it.queued_usd, tuning.SPILL_NOISE
+        )
+        self._misses = Misses(
+            lambda it: it.stuck, lambda it: it.missed + it.queued_stuck, tuning.MISS_NOISE
+        )
         self._replicas = 0
         self._has_had_traffic = False
         # When the first traffic will have been learned from, and the latest replica be warm.
         self._learned_at = self._steady_at = inf
-        # Since when fewer replicas than advised have been cheaper, and the most of those.
-        self._too_many_since, self._most_wanted = -inf, 0
+        self._wait: _Wait | None = None
+        # The load on each replica at which targets were last missed, and when.
+        self._missed_load, self._missed_at = inf, -inf
 
     @property
     def has_full_window(self) -> bool:
         return len(self._window) == _WINDOW_PERIODS
 
-    def measuring(self, replicas: int) -> Advice:
-        now, desired, one_more = (
-            Outlook(count, count * self.scale.hourly_usd)
-            for count in (replicas, self._allowed(replicas), replicas + 1)
-        )
-        return Advice(now, desired, one_more, "measuring")
+    def current(self, replicas: int) -> Advice:
+        """The latest advice, within the limits as they are now."""
+        advice, hourly_usd = self.advice, self.scale.hourly_usd
+        if not advice:
+            now, one_more = (Outlook(it, it * hourly_usd) for it in (replicas, replicas + 1))
+            advice = Advice(now, now, now, one_more, "measuring")
+        if (allowed := self._allowed(advice.desired.replicas)) == advice.desired.replicas:
+            return advice
+        desired = Outlook(allowed, allowed * hourly_usd + advice.now.spill_usd_per_hour)
+        return msgspec.structs.replace(advice, desired=desired, reason="limit")
 
     def add(self, period: Period, replicas: int, now: float) -> None:
         """A period has ended, with this many replicas serving."""
@@ -103,75 +123,104 @@ class Advisor:
             self._total.add(observed.period)
         self._spill.fit(self._window, self._total)
         self._misses.fit(self._window, self._total)
-        present = self._outlook(self._replicas)
-        before = self.advice.desired.replicas if self.advice else self._replicas
-        desired, is_waiting = self._choose(self._outlook(self._allowed(before)), now)
-        one_more = self._outlook(self._replicas + 1)
-        self.advice = Advice(present, desired, one_more, self._reason(present, desired, is_waiting))
+        present, one_more = self._outlook(self._replicas), self._outlook(self._replicas + 1)
+        if present.miss_ratio > 1 and self._replicas and self._total.missed > self._allowed_misses:
+            self._missed_load, self._missed_at = self._load / self._replicas, now
+        last = self._allowed(self.advice.desired.replicas if self.advice else self._replicas)
+        best = self._best(last, _WHOLE_WINDOW, now)
+        desired = self._outlook(self._next(last, best.replicas, now))
+        reason = self._reason(present, desired, best, one_more)
+        self.advice = Advice(present, desired, best, one_more, reason)
 
-    def follow(self, advice: Advice, now: float) -> None:
-        """Take another gateway's advice, and go on from it if that gateway stops."""
-        self.advice = advice
-        if advice.reason != "waiting":
-            self._too_many_since, self._most_wanted = now, 0
-
-    def _choose(self, advised: Outlook, now: float) -> tuple[Outlook, bool]:
-        """The number to advise next, and whether a lower one is waiting its time."""
-        last = advised.replicas
-        counts = {last + step for step in (-2, -1, 1, 2, 3)}
-        counts |= {round(last * factor) for factor in tuning.SCALING_FACTORS}
-        others = [self._outlook(it) for it in sorted({self._allowed(it) for it in counts} - {last})]
-        best = min([advised, *others], key=lambda it: self._rank(it, last))
-        if best.replicas >= last:
-            self._too_many_since, self._most_wanted = now, 0
-            return best, False
-        self._most_wanted = max(self._most_wanted, best.replicas)
-        if now < self._too_many_since + self.scale.startup_s + tuning.WARM_UP_S:
-            return advised, True
-        # Far from the fleet that was seen the model is least sure, so it comes down in steps.
-        least = last - ceil(tuning.MAX_SCALE_DOWN_SHARE * last)
-        desired = self._allowed(max(self._most_wanted, least))
-        self._too_many_since, self._most_wanted = now, 0
-        return self._outlook(desired), False
-
-    def _rank(self, outlook: Outlook, last: int) -> tuple[float, float]:
+    def _best(self, last: int, periods: slice, now: float) -> Outlook:
         """Those that keep the targets come first. A change must pay for a start and a warm-up."""
-        unpaid_share = (self.scale.startup_s + tuning.WARM_UP_S) / tuning.SCALING_PAYBACK_S
-        change_usd = abs(outlook.replicas - last) * unpaid_share * self.scale.hourly_usd
-        most_ratio = tuning.SCALE_DOWN_MISS_RATIO if outlook.replicas < last else 1.0
-        excess = outlook.miss_ratio if outlook.miss_ratio > most_ratio else 0.0
-        if excess and outlook.replicas < last:
-            return inf, inf
-        return excess, outlook.usd_per_hour + change_usd
+        unpaid_s = self.scale.startup_s + tuning.WARM_UP_S
+        change_usd = self.scale.hourly_usd * unpaid_s / tuning.SCALING_PAYBACK_S
+        # A smaller fleet may use up a quota or a cap, which the replay knows nothing of.
+        missed_lately = now < self._missed_at + tuning.SCALING_PAYBACK_S
+        too_few = self._load / self._missed_load / tuning.SAFE_LOAD_SHARE if missed_lately else -1
 
-    def _outlook(self, replicas: int) -> Outlook:
-        total, hours = self._total, len(self._window) * tuning.SCALING_PERIOD_S / 3600
+        def rank(it: Outlook) -> tuple[float, float]:
+            is_risky = it.miss_ratio > tuning.SCALE_DOWN_MISS_RATIO or it.replicas <= too_few
+            if it.replicas < last and is_risky:
+                return inf, inf
+            return max(it.miss_ratio, 1.0), it.usd_per_hour + abs(it.replicas - last) * change_usd
+
+        counts = {last + step for step in range(-2, 4)}
+        counts |= {round(last * factor) for factor in tuning.SCALING_FACTORS}
+        allowed = sorted({self._allowed(count) for count in counts})
+        return min((self._outlook(count, periods) for count in allowed), key=rank)
+
+    def _next(self, last: int, best: int, now: float) -> int:
+        """Go from the last advice towards the best number, as far as the load has lasted."""
+        wait = self._wait
+        if best == last:
+            self._wait = None
+            return last
+        if not wait or (wait.replicas - last) * (best - last) <= 0:
+            wait = self._wait = _Wait(now, best)
+        wait.replicas = min(wait.replicas, best, key=lambda count: abs(count - last))
+        waited_s = now - wait.since
+        if best < last:
+            if waited_s < self.scale.startup_s + tuning.WARM_UP_S:
+                return last
+            # Far from the fleet that was seen the model is least sure, so it comes down in steps.
+            count = max(wait.replicas, last - ceil(tuning.MAX_SCALE_DOWN_SHARE * last))
+        elif waited_s > 2 * tuning.SCALING_WINDOW_S:
+            count = wait.replicas  # One burst would have left the window by now.
+        else:
+            count = max(last, min(best, self._wanted_in_each_minute(last, now)))
+        if count > last and self._outlook(last).miss_ratio > 1:
+            # Misses are bought off at any price, so a fault must not be able to order a fleet.
+            count = max(last, min(count, tuning.MAX_SCALE_UP_FACTOR * (self._replicas + 1)))
+        if count != last:
+            self._wait = None
+        return count
+
+    def _wanted_in_each_minute(self, last: int, now: float) -> int:
+        """A burst is over before a replica has started, so a rise must hold for some minutes."""
+        is_missing = self._outlook(last).miss_ratio > 1
+        minutes = tuning.MISSES_LASTING_MINUTES if is_missing else tuning.SPILL_LASTING_MINUTES
+        ends = range(len(self._window), tuning.MIN_SCALING_PERIODS - 1, -_MINUTE_PERIODS)[:minutes]
+        slices = (slice(max(end - _MINUTE_PERIODS, 0), end) for end in ends)
+        return min(self._best(last, periods, now).replicas for periods in slices)
+
+    def _outlook(self, replicas: int, periods: slice = _WHOLE_WINDOW) -> Outlook:
+        total, count = self._total, len(range(len(self._window))[periods])
         # Spill can go on to a dearer backend than the next one.
         prior_usd = tuning.SPILL_NOISE * sum(total.usd) or 1.0
         price_factor = (total.paid_usd + prior_usd) / (total.spilled_usd + prior_usd)
-        spill_usd = price_factor * self._spill.expected(replicas) / hours
-        allowed = sum(total.allowed_misses.get(name, 0.0) for name in total.stuck_classes)
-        miss_ratio = self._misses.modelled(replicas) / max(allowed, tuning.MIN_ALLOWED_MISSES)
+        hours = count * tuning.SCALING_PERIOD_S / 3600
+        spill_usd = price_factor * self._spill.expected(replicas, periods) / hours
+        allowed_misses = self._allowed_misses * count / len(self._window)
+        miss_ratio = self._misses.modelled(replicas, periods) / allowed_misses
         if not replicas and total.stuck_classes:
-            miss_ratio += 1  # However few they are, they have nothing else.
-        return Outlook(
-            replicas, replicas * self.scale.hourly_usd + spill_usd, spill_usd, miss_ratio
-        )
+            miss_ratio += 2  # However few they are, they have nothing else.
+        usd = replicas * self.scale.hourly_usd + spill_usd
+        return Outlook(replicas, usd, spill_usd, miss_ratio)
 
-    def _reason(self, present: Outlook, desired: Outlook, is_waiting: bool) -> Reason:
-        count = desired.replicas
-        if count != present.replicas and self._allowed(present.replicas) != present.replicas:
+    @property
+    def _allowed_misses(self) -> float:
+        by_class, classes = self._total.allowed_misses, self._total.stuck_classes
+        return max(sum(by_class.get(name, 0.0) for name in classes), tuning.MIN_ALLOWED_MISSES)
+
+    @property
+    def _load(self) -> float:
+        """In engines."""
+        return sum(self._total.engine_s) / len(self._window) / tuning.SCALING_PERIOD_S
+
+    def _reason(self, present: Outlook, desired: Outlook, best: Outlook, more: Outlook) -> Reason:
+        change = desired.replicas - present.replicas
+        wants_more = present.miss_ratio > 1 or more.usd_per_hour < present.usd_per_hour
+        if self._allowed(present.replicas) == desired.replicas != present.replicas:
             return "limit"
-        if count > present.replicas and present.miss_ratio > 1:
+        if change > 0 and present.miss_ratio > 1:
             return "misses"
-        if is_waiting and desired.usd_per_hour >= present.usd_per_hour:
+        if change and desired.usd_per_hour < present.usd_per_hour:
+            return "spill" if change > 0 else "idle"
+        if change or best.replicas != desired.replicas:
             return "waiting"
-        if count != present.replicas:
-            return "spill" if count > present.replicas else "idle"
-        beyond = [it for it in (count - 1, count + 1) if it >= 0 and it != self._allowed(it)]
-        own_rank = self._rank(desired, count)
-        is_limited = any(self._rank(self._outlook(it), count) < own_rank for it in beyond)
-        return "limit" if is_limited else "cheapest"
+        return "limit" if wants_more and desired.replicas == self.scale.max else "cheapest"
 
     def _allowed(self, replicas: int) -> int:
         least = self.scale.min if self.has_seen_replica else max(self.scale.min, 1)

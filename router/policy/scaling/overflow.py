@@ -59,9 +59,8 @@ class Overflow:
             return sum(shares) / steady_stake
 
         before = self._capacity_factor
-        observed = self._believed(
-            sum(self._lost(it.period) for it, *_ in steady) / steady_stake, modelled(before)
-        )
+        lost = sum(self._lost(it.period) for it, *_ in steady)
+        observed = self._believed(min(max(lost / steady_stake, 0.0), 1.0), modelled(before))
 
         def misfit(log_step: float) -> float:
             error = (modelled(before * exp(log_step)) - observed) / self._noise_share
@@ -71,15 +70,16 @@ class Overflow:
         factor = min(max(factor, tuning.MIN_CAPACITY_FACTOR), tuning.MAX_CAPACITY_FACTOR)
         self._capacity_factor, self._unexplained_share = factor, observed - modelled(factor)
 
-    def modelled(self, replicas: int) -> float:
-        """What the model alone says would have been lost over the window."""
+    def modelled(self, replicas: int, periods: slice) -> float:
+        """What the model alone says would have been lost in these periods of the window."""
         capacity = replicas * self._capacity_factor
-        return sum(stake * self._share(load, capacity) for load, stake in self._loads)
+        return sum(stake * self._share(load, capacity) for load, stake in self._loads[periods])
 
-    def expected(self, replicas: int) -> float:
+    def expected(self, replicas: int, periods: slice) -> float:
         """The same, corrected by what it gets wrong of the fleet as it was."""
-        at_stake = sum(stake for _, stake in self._loads)
-        return min(max(self.modelled(replicas) + self._unexplained_share * at_stake, 0), at_stake)
+        at_stake = sum(stake for _, stake in self._loads[periods])
+        lost = self.modelled(replicas, periods) + self._unexplained_share * at_stake
+        return min(max(lost, 0.0), at_stake)
 
     def _believed(self, observed_share: float, modelled_share: float) -> float:
         return observed_share
@@ -99,6 +99,6 @@ class Overflow:
 class Misses(Overflow):
     def _believed(self, observed_share: float, modelled_share: float) -> float:
         """A queue makes far more requests late than it lacks room for, so many say no more."""
-        if observed_share < tuning.MAX_FITTED_MISS_SHARE:
+        if observed_share < tuning.MAX_FITTED_MISS_SHARE / 2:
             return observed_share
-        return max(modelled_share, tuning.MAX_FITTED_MISS_SHARE)
+        return max(modelled_share, min(observed_share, tuning.MAX_FITTED_MISS_SHARE))

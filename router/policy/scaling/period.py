@@ -1,8 +1,7 @@
 """What one hourly backend was asked for in a few seconds, and how much of that it lost.
 
 A request's load limit is the most that an engine can be loaded and still keep its class's target.
-Requests with no such load, as when the engine is too slow for them even idle, are left out: no
-further replica would take them.
+A request has none if even an idle engine is too slow for it.
 """
 
 from bisect import bisect_left
@@ -40,6 +39,9 @@ class Period(msgspec.Struct, array_like=True):
     # Of the stuck requests: how many missed their budgets, and their classes.
     missed: _Amount = 0.0
     stuck_classes: set[str] = set()
+    # How much the queue grew, in `usd` and in stuck requests. What piles up there will be lost.
+    queued_usd: float = 0.0
+    queued_stuck: float = 0.0
     # By class, the misses that its target allows.
     allowed_misses: dict[str, _Amount] = {}
 
@@ -50,6 +52,8 @@ class Period(msgspec.Struct, array_like=True):
         self.spilled_usd += other.spilled_usd
         self.paid_usd += other.paid_usd
         self.missed += other.missed
+        self.queued_usd += other.queued_usd
+        self.queued_stuck += other.queued_stuck
         self.stuck_classes |= other.stuck_classes
         for name, misses in other.allowed_misses.items():
             self.allowed_misses[name] = self.allowed_misses.get(name, 0.0) + misses
