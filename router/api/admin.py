@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 from starlette.routing import NoMatchFound
 
 from backends.replies import encode
@@ -34,8 +34,7 @@ _PAGE_HEADERS = {
 
 
 class DecisionQuery(BaseModel):
-    # Reject unknown parameters, or a misspelt filter would silently return everything.
-    model_config = ConfigDict(extra="forbid")
+    """Unknown parameters are ignored, unlike on other routes: callers' programs may send some."""
 
     limit: int = Field(50, ge=1, le=500)
     result: Literal[Result, "open"] | None = None

@@ -77,7 +77,7 @@ async def test_decisions_are_filtered_by_caller_and_paged_without_gaps_under_tra
         assert await ids(served, key="web") == ["d", "a"]
         assert await ids(served, model="chat", **{"class": "batch"}) == ["e"]
         assert await ids(served, model="other") == []
-        assert (await served.http.get("/admin/decisions?kye=web")).status_code == 400
+        assert await ids(served, key="web", cache_buster="1") == ["d", "a"]
 
 
 async def test_an_open_request_can_be_watched_until_its_caller_leaves():
