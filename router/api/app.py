@@ -31,6 +31,7 @@ from router.api.upload import small_body
 from router.api.usage import team_usage_routes, usage_routes
 from router.errors import ApiError, invalid
 from router.gateway import Gateway
+from router.record import EndpointStatus
 
 # A fixed list, so that no upstream's operator routes can be reached.
 _OPERATIONS: dict[str, Operation] = {
@@ -133,9 +134,7 @@ def _probe_routes(gateway: Gateway) -> APIRouter:
             raise ApiError(503, "shutting_down", "The gateway is shutting down.")
         # A later outage hits every replica alike. If all left their load balancer, callers would
         # get a refused connection in place of the 503 that names the cause.
-        has_reached_backend |= any(
-            it.state != "down" or it.upstream_model is not None for it in gateway.fleet.statuses()
-        )
+        has_reached_backend |= any(map(_was_reached, gateway.fleet.statuses()))
         if not has_reached_backend:
             raise ApiError(503, "no_backend_available", "No backend has answered yet. See the log.")
         return {"status": "ready"}
@@ -147,6 +146,11 @@ def _probe_routes(gateway: Gateway) -> APIRouter:
         return Response(await gateway.telemetry.scrape(), media_type=media_type)
 
     return routes
+
+
+def _was_reached(endpoint: EndpointStatus) -> bool:
+    """One that is down and has a model was reached, and has failed a poll since."""
+    return endpoint.state != "down" or endpoint.upstream_model is not None
 
 
 async def _error_response(request: Request, cause: Exception) -> Response:

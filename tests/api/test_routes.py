@@ -76,6 +76,17 @@ async def test_a_gateway_that_was_ready_stays_so_through_an_outage(served, monke
     assert (await served.http.get("/ready")).is_success
 
 
+async def test_a_backend_that_dies_before_the_first_probe_counts_as_reached():
+    up = await Scripted().__aenter__()
+    async with gateway_for({"gpu": up.config()}) as served:
+        fleet = served.gateway.fleet
+        await fleet.wait_for_discovery(["gpu"])
+        await up.__aexit__()
+        await fleet.backends["gpu"].endpoints["gpu"].list_again()
+        assert [it.state for it in fleet.statuses()] == ["down"]
+        assert (await served.http.get("/ready")).is_success
+
+
 async def test_openapi_shows_the_budget_fields(served):
     document = (await served.http.get("/openapi.json")).json()
     operation = document["paths"]["/v1/chat/completions"]["post"]
