@@ -341,7 +341,9 @@ class Endpoint:
                     self._note_failed_poll(error, now)
             self._note_sleep(bool(self._load and self._load.asleep))
             if self._load:
-                self._poll_answered_at = monotonic()
+                # vLLM gives its gauges without a key, so they cannot show that ours is taken again.
+                if not (self._poll_error and self._poll_error.status == 401):
+                    self._poll_answered_at = monotonic()
                 self._policy.observe_load(self.name, self._load, monotonic())
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LOAD_INTERVAL_S if has_gauges else until - now):

@@ -114,6 +114,34 @@ async def test_an_idle_backend_is_seen_to_die_and_to_come_back(page, monkeypatch
             await expect(card(page, "a")).to_contain_text("is answering again")
 
 
+async def test_an_engine_that_refuses_its_key_is_down_though_its_gauges_answer(monkeypatch):
+    monkeypatch.setattr(endpoint, "_FIRST_RETRY_S", 600)
+
+    class KeyChanges(Scripted):
+        takes_key = True
+
+        async def _answer(self, call):
+            if self.takes_key or call.path.endswith("/metrics"):
+                await super()._answer(call)
+            else:
+                await call.reply({"error": "Unauthorized"}, 401)
+
+    async with KeyChanges() as up:
+        up.pages["/metrics"] = cache_counters(0, 0)
+        async with gateway_for({"gpu": up.config()}) as served:
+            await served.gateway.fleet.wait_for_discovery(["gpu"])
+            gpu = served.gateway.fleet.backends["gpu"].endpoints["gpu"]
+            up.takes_key = False
+            await gpu.list_again()
+            polls = len(up.gets)
+            await eventually(lambda: len(up.gets) >= polls + 2)
+            assert await served.metric("router_endpoint_state", state="down") == 1
+
+            up.takes_key = True
+            await gpu.list_again()
+            assert await served.metric("router_endpoint_state", state="up") == 1
+
+
 async def test_it_says_how_old_its_news_of_a_hosted_api_is(page):
     async with Scripted() as up, gateway_for({"groq": up.config("groq")}) as served:
         await served.gateway.fleet.wait_for_discovery(["groq"])
