@@ -104,7 +104,7 @@ def _page(
         caller = counters.get(name, _UNUSED)
         if query.sort == "spend":
             return caller.cost_usd + caller.owned_usd
-        return sum(caller.recent_results.values())
+        return caller.recent_requests
 
     search = query.search.strip()
     wanted = _text(search)

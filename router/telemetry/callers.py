@@ -16,6 +16,8 @@ from router.record import RequestRecord, Result
 NO_TEAM = "none"
 # `refused` is a request that was turned away before it had a model and a budget.
 _NO_RESULTS = dict.fromkeys((*get_args(Result), "refused"), 0)
+# `refused_at_limit` is the part of `refused` that was sound, but met a limit or a shutdown.
+_NO_RECENT_RESULTS = _NO_RESULTS | {"refused_at_limit": 0}
 # Results age in steps of this long.
 _SLOT_S = 10
 # A team that is idle for this long leaves /metrics, where each costs eight series.
@@ -27,11 +29,15 @@ class CallerCounters:
     """One team or one key."""
 
     results: dict[str, int] = field(default_factory=_NO_RESULTS.copy)
-    recent_results: dict[str, int] = field(default_factory=_NO_RESULTS.copy)
+    recent_results: dict[str, int] = field(default_factory=_NO_RECENT_RESULTS.copy)
     cost_usd: float = 0.0
     owned_usd: float = 0.0
     busy_s: float = 0.0
     used_at: float = 0.0
+
+    @property
+    def recent_requests(self) -> int:
+        return sum(self.recent_results[result] for result in _NO_RESULTS)
 
 
 _Slot = defaultdict[tuple[CallerCounters, str], int]
@@ -55,9 +61,11 @@ class Callers:
                 caller.owned_usd += attempt.owned_usd
                 caller.busy_s += attempt.busy_s
 
-    def request_refused(self, team: str, key: str) -> None:
+    def request_refused(self, team: str, key: str, at_limit: bool = False) -> None:
         for caller in (self.teams[team or NO_TEAM], self.keys[key]):
             self._count(caller, "refused")
+            if at_limit:
+                self._count_recent(caller, "refused_at_limit")
 
     def age(self, now: float, window_s: float) -> None:
         """Take what is older than the window out of `recent_results`."""
@@ -82,5 +90,8 @@ class Callers:
     def _count(self, caller: CallerCounters, result: str) -> None:
         caller.used_at = self._now
         caller.results[result] += 1
+        self._count_recent(caller, result)
+
+    def _count_recent(self, caller: CallerCounters, result: str) -> None:
         caller.recent_results[result] += 1
         self._slot[caller, result] += 1

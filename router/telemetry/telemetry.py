@@ -146,12 +146,13 @@ class Telemetry:
     ) -> None:
         """A request was refused before it had a model and a budget, so it has no record."""
         count_code(self.counters.refused, error.code)
-        self.counters.refused_at_limit += error.status in (429, 503)
+        at_limit = error.status in (429, 503)
+        self.counters.refused_at_limit += at_limit
         config = self.endpoints.config
         team = config.team_of(key)
         # A request with a bad key is no team's.
         if key or not config.keys:
-            self.counters.callers.request_refused(team, key)
+            self.counters.callers.request_refused(team, key, at_limit)
         if config.telemetry.log_requests:
             self._count_batch()
             fields = {"request_id": request_id, "status": error.status, "error_code": error.code}

@@ -211,7 +211,7 @@ async def test_every_team_and_key_can_be_found_with_its_share_and_results(page, 
                 await expect(rows.first).to_contain_text(text)
             for text in ("weight 3", "$0.000016 metered", "$0.25 owned"):
                 await expect(rows.nth(1)).to_contain_text(text)
-            await expect(rows.first.locator(".share.warn")).to_have_text("100%")
+            await expect(rows.first.locator(".share.bad")).to_have_text("33.3%")
             await expect(rows.nth(1).locator(".share.good")).to_have_text("100%")
             for width in (1280, 800, 320):
                 await page.set_viewport_size({"width": width, "height": 800})

@@ -227,6 +227,14 @@ async def test_the_headline_counts_requests_that_were_turned_away(page):
         await served.chat(bearer("one"))
         await expect(tile).to_contain_text("3 of 4 turned away")
         await expect(tile.locator("strong.bad")).to_have_text("25%")
+
+        await served.chat(bearer("web"), max_tokens="many")
+        teams = page.locator(".caller")
+        await expect(teams.filter(has_text="capped")).to_contain_text("0% 0 of 2")
+        await expect(teams.filter(has_text="0 of 1")).to_contain_text("1 turned away")
+        search = teams.filter(has_text="search")
+        await expect(search).to_contain_text("1 refused as invalid")
+        await expect(search.locator(".share.good")).to_have_text("100%")
         running.cancel()
 
 

@@ -130,6 +130,7 @@ async def test_every_team_and_key_is_listed_whether_or_not_it_is_used_or_capped(
         "rejected": 0,
         "cancelled": 0,
         "refused": 0,
+        "refused_at_limit": 0,
         "cost_usd": pytest.approx(2 * ANSWER_USD),
         "owned_usd": 2 * OWNED_USD,
         "busy_s": 2 * BUSY_S,

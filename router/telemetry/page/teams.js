@@ -135,21 +135,23 @@ function keyCells({ name, team, admin, expires, max_in_flight: most, classes }) 
   ];
 }
 
-/** Requests that were turned away are not in the figure, so they colour it and fill the bar. */
-function budgets({ met, missed, rejected, refused }) {
-  const [judged, turnedAway] = [met + missed, rejected + refused];
-  if (!judged && !turnedAway) return null;
+/** As in the headline, a request that was turned away counts against it, and an invalid one not. */
+function budgets({ met, missed, rejected, refused, refused_at_limit: atLimit }) {
+  const [turnedAway, invalid] = [rejected + atLimit, refused - atLimit];
+  const all = met + missed + turnedAway;
+  const invalidNote = invalid > 0 && h("p.soft.small", `${count(invalid)} refused as invalid`);
+  if (!all) return invalidNote;
   // A team has no target of its own.
   const lowestTarget = Math.min(...status.classes.map((it) => it.target));
-  const tone = met < lowestTarget * judged ? "bad" : turnedAway ? "warn" : "good";
+  const tone = met < lowestTarget * all ? "bad" : turnedAway ? "warn" : "good";
   const parts = Object.entries({ good: met, bad: missed, warn: turnedAway });
   return [
     h(
       "p.spread",
       h(
         "span",
-        h(`b.share.${tone}`, judged ? percent(met / judged) : NONE),
-        judged > 0 && h("span.soft.small", ` ${count(met)} of ${count(judged)}`),
+        h(`b.share.${tone}`, percent(met / all)),
+        h("span.soft.small", ` ${count(met)} of ${count(all)}`),
       ),
       turnedAway > 0 && h("span.warn.small", `${count(turnedAway)} turned away`),
     ),
@@ -157,6 +159,7 @@ function budgets({ met, missed, rejected, refused }) {
       "div.meter.results",
       parts.map(([name, size]) => size > 0 && h(`i.${name}`, { style: `flex: ${size}` })),
     ),
+    invalidNote,
   ];
 }
 
