@@ -369,7 +369,7 @@ async def test_scaling_advice_is_shown_as_text_and_the_page_works_without_it(pag
         await page.goto(served.url)
         advice = page.locator("#advice")
         await expect(advice.locator(".why")).to_have_text(ADVICE["why"])
-        await expect(advice).to_contain_text("1 starting · with 3, $30.10 an hour")
+        await expect(advice).to_contain_text("1 starting or down · with 3, $30.10 an hour")
 
         await page.route("**/admin/capacity", lambda route: route.fulfill(status=500))
         await served.chat()

@@ -30,8 +30,8 @@ function row(advice) {
       backendName(advice.backend),
       " · ",
       join(
-        `${count(replicas)} ${replicas === 1 ? "replica" : "replicas"} now, ${usd(advice.usd_per_hour)} an hour`,
-        starting && `${count(starting)} starting`,
+        `${count(replicas)} ${replicas === 1 ? "replica" : "replicas"} serving, ${usd(advice.usd_per_hour)} an hour`,
+        starting && `${count(starting)} starting or down`,
         changes && `with ${count(desired)}, ${usd(advice.desired_usd_per_hour)} an hour`,
       ),
     ),
