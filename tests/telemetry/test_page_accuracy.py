@@ -227,6 +227,7 @@ async def test_the_headline_counts_requests_that_were_turned_away(page):
         await served.chat(bearer("one"))
         await expect(tile).to_contain_text("3 of 4 turned away")
         await expect(tile.locator("strong.bad")).to_have_text("25%")
+        await expect(page.locator(".class.short")).to_contain_text("0 of 2, 2 rejected")
 
         await served.chat(bearer("web"), max_tokens="many")
         teams = page.locator(".caller")

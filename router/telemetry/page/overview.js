@@ -5,7 +5,8 @@ import { NONE, count, join, limits, mark, meter, percent, period, sum, usd } fro
 
 const NEARLY_SPENT = 0.9;
 
-const judged = (budget) => budget.met + budget.missed;
+// A request that was rejected did not get its answer in time, so it counts against its class.
+const judged = (budget) => budget.met + budget.missed + budget.rejected;
 const isShort = (budget) => budget.met < budget.target * judged(budget);
 
 export function tiles(status) {
@@ -35,11 +36,11 @@ export function tiles(status) {
   ];
 }
 
-/** A request that was turned away did not get its answer in time, so it counts against the figure. */
+/** It also counts the requests that met a limit before they had a class. */
 function budgetsTile({ classes, refused, refused_at_limit: atLimit, window_s: windowS }) {
-  const [met, answered] = [sum(classes, (it) => it.met), sum(classes, judged)];
+  const met = sum(classes, (it) => it.met);
   const turnedAway = sum(classes, (it) => it.rejected) + atLimit;
-  const all = answered + turnedAway;
+  const all = sum(classes, judged) + atLimit;
   const short = classes.filter(isShort).map((it) => it.class);
   const isLow = short.length || met < all * Math.min(...classes.map((it) => it.target));
   const verdict = join(
@@ -68,7 +69,7 @@ function tile(label, value, unit, note, tone = "") {
 }
 
 export function classes(status) {
-  const used = status.classes.filter((it) => judged(it) + it.rejected);
+  const used = status.classes.filter(judged);
   if (used.length) return used.map(classRow);
   const cancelled = sum(status.classes, (it) => it.cancelled);
   return h(
@@ -79,7 +80,7 @@ export function classes(status) {
 }
 
 function classRow(budget) {
-  const share = budget.met / (judged(budget) || 1);
+  const share = budget.met / judged(budget);
   const rejected = budget.rejected ? `, ${count(budget.rejected)} rejected` : "";
   return h(
     `div.class.${isShort(budget) ? "short" : ""}`,
@@ -91,7 +92,7 @@ function classRow(budget) {
         " ",
         h("span.soft", `${count(budget.met)} of ${count(judged(budget))}${rejected}`),
       ),
-      h("b.share", judged(budget) ? percent(share) : NONE),
+      h("b.share", percent(share)),
     ),
     meter(share, mark(budget.target, "Target")),
     h(
