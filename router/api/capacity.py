@@ -55,7 +55,7 @@ def explain(backend: str, advice: Advice, scale: Scale, starting: int = 0) -> st
     one_more = _change(backend, now, advice.one_more)
     match advice.reason:
         case "measuring":
-            text = f"{present} serving. Advice follows 90 seconds of traffic."
+            text = f"Advice follows 90 seconds of traffic. {present} serving."
         case "limit" if desired.replicas == now.replicas:
             text = (
                 f"{one_more}{_MISSES if now.miss_ratio > 1 else ''}, but scale.max is {scale.max}."

@@ -172,8 +172,9 @@ MIN_ALLOWED_MISSES = 3.0
 LOAD_LIMIT_RISK_FACTOR, MIN_LOAD_RISK = 2.0, 0.005
 # About this much of engine time is work that lengthens steps. The rest holds a slot or memory.
 WORK_SHARE = 0.9
-# An engine's capacity, as a multiple of the model's: at first, at least and at most.
-CAPACITY_FACTOR, MIN_CAPACITY_FACTOR, MAX_CAPACITY_FACTOR = 1.0, 0.05, 3.0
+# An engine's capacity at first, as a multiple of the model's. Misses begin before it is full.
+SPILL_CAPACITY_FACTOR, MISS_CAPACITY_FACTOR = 1.0, 0.8
+MIN_CAPACITY_FACTOR, MAX_CAPACITY_FACTOR = 0.05, 3.0
 # The changes to its log that a fit tries, and the size that counts as much as the noise below.
 CAPACITY_FACTOR_STEPS = (0.0, -0.02, 0.02, -0.07, 0.07, -0.2, 0.2, -0.5, 0.5, -1.0, -1.7)
 CAPACITY_FACTOR_DRIFT = 0.2

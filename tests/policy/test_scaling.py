@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from backends.sim.fleet import GPU
-from backends.types import Price
+from backends.types import EngineLoad, Price
 from benchmarks.routing.fairness import AMPLE_GROQ, team_traffic, together
 from benchmarks.scaling.autoscaler import Autoscaled, by_advice
 from router.api.capacity import explain
@@ -86,6 +86,19 @@ def test_with_nowhere_to_spill_it_advises_what_keeps_the_target_at_any_price():
     assert (advice.reason, run.met_share < 0.9) == ("misses", True)
     assert advice.desired.replicas <= 4
     assert advised(workload, DEAR, advice.desired.replicas, spill=())[1].met_share >= 0.99
+
+
+def test_misses_that_no_replica_would_prevent_buy_none():
+    advice, run = advised(traffic(1, 300, "latency_ms:8000"), CHEAP, replicas=4, spill=())
+    assert run.met_share < 0.98
+    assert 2 <= advice.best.replicas <= 4
+
+
+def test_an_idle_replica_whose_gauges_have_stopped_is_not_counted():
+    desk = Desk(OWNED)
+    desk.policy.scale({"gpu": CHEAP})
+    desk.policy.observe_load("gpu", EngineLoad(0, 0), 100)
+    assert [desk.policy.scaling_advice(at)["gpu"].now.replicas for at in (105, 115)] == [1, 0]
 
 
 def test_it_stays_within_its_limits():

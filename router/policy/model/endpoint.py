@@ -71,6 +71,14 @@ class EndpointModel:
         """Whether the engine's own gauges have been read lately."""
         return now < self._gauges_at + tuning.GAUGE_TRUST_S
 
+    def is_serving(self, now: float) -> bool:
+        """In rotation, and not a dead address: on trial after failures, or idle and gone silent."""
+        limit = self.health.limit(now)
+        if limit == 0 or self.has_gauges(now):
+            return limit != 0
+        is_in_use = self.in_flight > 0 or now < self.batch.last_exit_at + tuning.GAUGE_TRUST_S
+        return limit is None and (is_in_use or self._gauges_at == -inf)
+
     def kv_gauge_tokens(self, now: float) -> float:
         """The KV memory that the engine says is in use, or 0 if it has not said lately."""
         usage = self._gauges.kv_usage if self.has_gauges(now) else None

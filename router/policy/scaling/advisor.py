@@ -72,10 +72,16 @@ class Advisor:
         self._window: deque[Observed] = deque(maxlen=_WINDOW_PERIODS)
         self._total = Period()
         self._spill = Overflow(
-            lambda it: it.usd, lambda it: it.spilled_usd + it.queued_usd, tuning.SPILL_NOISE
+            lambda it: it.usd,
+            lambda it: it.spilled_usd + it.queued_usd,
+            tuning.SPILL_NOISE,
+            tuning.SPILL_CAPACITY_FACTOR,
         )
         self._misses = Misses(
-            lambda it: it.stuck, lambda it: it.missed + it.queued_stuck, tuning.MISS_NOISE
+            lambda it: it.stuck,
+            lambda it: it.missed + it.queued_stuck,
+            tuning.MISS_NOISE,
+            tuning.MISS_CAPACITY_FACTOR,
         )
         self._replicas = 0
         self._has_had_traffic = False
@@ -124,7 +130,8 @@ class Advisor:
         self._spill.fit(self._window, self._total)
         self._misses.fit(self._window, self._total)
         present, one_more = self._outlook(self._replicas), self._outlook(self._replicas + 1)
-        if present.miss_ratio > 1 and self._replicas and self._total.missed > self._allowed_misses:
+        like_now = (it for it in self._window if it.is_steady and it.replicas == self._replicas)
+        if self._load and sum(it.period.missed for it in like_now) > 2 * self._allowed_misses:
             self._missed_load, self._missed_at = self._load / self._replicas, now
         last = self._allowed(self.advice.desired.replicas if self.advice else self._replicas)
         best = self._best(last, _WHOLE_WINDOW, now)
@@ -170,9 +177,12 @@ class Advisor:
             count = wait.replicas  # One burst would have left the window by now.
         else:
             count = max(last, min(best, self._wanted_in_each_minute(last, now)))
-        if count > last and self._outlook(last).miss_ratio > 1:
+        if count > last > 0 and self._outlook(last).miss_ratio > 1:
             # Misses are bought off at any price, so a fault must not be able to order a fleet.
-            count = max(last, min(count, tuning.MAX_SCALE_UP_FACTOR * (self._replicas + 1)))
+            latest = [it.period for it in self._window][-_MINUTE_PERIODS:]
+            still_misses = sum(it.missed + it.queued_stuck for it in latest) > 1
+            most = tuning.MAX_SCALE_UP_FACTOR * (self._replicas + 1) if still_misses else last
+            count = max(last, min(count, most))
         if count != last:
             self._wait = None
         return count

@@ -84,8 +84,8 @@ def parts_of(
         if not endpoint or (chosen and not is_served and any(map(_is_idle, options))):
             continue
         spill_usd = _spill_usd(request, ranking, endpoint, endpoints, cached)
-        index = load_limit(request, endpoint.speed, uncached)
-        if index is None and is_served and spill_usd:
+        index = load_limit(request, endpoint.speed, uncached, can_spill=bool(spill_usd))
+        if index is None and is_served:
             index = 0  # The policy took the risk, so it is load, and the first that would spill.
         if index is not None:
             engine_s = endpoint.engine_time.predict_s(request, uncached)

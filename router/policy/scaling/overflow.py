@@ -29,9 +29,10 @@ class Overflow:
         at_stake: Callable[[Period], list[float]],
         lost: Callable[[Period], float],
         noise_share: float,
+        capacity_factor: float,
     ) -> None:
         self._at_stake, self._lost, self._noise_share = at_stake, lost, noise_share
-        self._capacity_factor = tuning.CAPACITY_FACTOR
+        self._capacity_factor = capacity_factor
         # From the highest load limit down: it, its share of the load, and of what is at stake.
         self._by_limit: list[tuple[float, float, float]] = []
         # For each period: its load in engines, and what is at stake.

@@ -1,7 +1,7 @@
 """What one hourly backend was asked for in a few seconds, and how much of that it lost.
 
 A request's load limit is the most that an engine can be loaded and still keep its class's target.
-A request has none if even an idle engine is too slow for it.
+One that can spill has none if even an idle engine is too slow for it.
 """
 
 from bisect import bisect_left
@@ -59,12 +59,15 @@ class Period(msgspec.Struct, array_like=True):
             self.allowed_misses[name] = self.allowed_misses.get(name, 0.0) + misses
 
 
-def load_limit(request: Request, speed: SpeedModel, uncached: float) -> int | None:
-    """Its index in LOAD_LIMITS, or `None` if the request is too risky even on an idle engine."""
+def load_limit(request: Request, speed: SpeedModel, uncached: float, can_spill: bool) -> int | None:
+    """Its index in LOAD_LIMITS. With nowhere to spill, only the risk that load adds counts."""
     max_risk = tuning.LOAD_LIMIT_RISK_FACTOR * max(1 - request.budget.target, tuning.MIN_LOAD_RISK)
     attention = uncached * (request.input_tokens - uncached / 2)
     idle = Forecast(uncached_tokens=uncached, work=Work(attention=attention))
     idle_ttft_s, idle_step_s = forecasts.idle_times(request, speed, idle)
+
+    if not can_spill:
+        max_risk += forecasts.risk_when_idle(request, speed, idle, request.arrived_at)
 
     def is_too_risky(limit: float) -> bool:
         load = limit - LOAD_LIMITS[0] / 2  # So the true limit is rounded to the nearest.
@@ -75,7 +78,7 @@ def load_limit(request: Request, speed: SpeedModel, uncached: float) -> int | No
         return forecasts.risk_if_sent_at(request, speed, loaded, request.arrived_at) > max_risk
 
     first_too_risky = bisect_left(LOAD_LIMITS, True, key=is_too_risky)
-    return first_too_risky - 1 if first_too_risky else None
+    return None if can_spill and not first_too_risky else max(first_too_risky - 1, 0)
 
 
 def _added(ours: list[float], theirs: list[float]) -> list[float]:

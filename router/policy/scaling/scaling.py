@@ -176,7 +176,5 @@ class Scaling:
             backend.replicas = 0
         for endpoint in self._endpoints.values():
             if hourly := self._backends.get(endpoint.spec.backend):
-                # One that is on trial after failures may be a dead address.
-                limit = endpoint.health.limit(now)
-                hourly.replicas += limit is None or (limit > 0 and endpoint.has_gauges(now))
+                hourly.replicas += endpoint.is_serving(now)
                 hourly.last_endpoint, hourly.advisor.has_seen_replica = endpoint, True
