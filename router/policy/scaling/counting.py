@@ -25,7 +25,7 @@ class HourlyBackend:
 
 
 @dataclass(slots=True, eq=False)
-class Part:
+class RequestPart:
     """A request's part on one backend. It is stuck if it has no `spill_usd`: nowhere to spill."""
 
     backend: HourlyBackend
@@ -74,7 +74,7 @@ def parts_of(
     backends: Mapping[str, HourlyBackend],
     endpoints: Mapping[str, EndpointModel],
     now: float,
-) -> Iterator[Part]:
+) -> Iterator[RequestPart]:
     """None on a backend where no further replica would take it."""
     cached = _cached_if_resident(request, ranking)
     uncached = request.input_tokens - cached
@@ -89,7 +89,7 @@ def parts_of(
             index = 0  # The policy took the risk, so it is load, and the first that would spill.
         if index is not None:
             engine_s = endpoint.engine_time.predict_s(request, uncached)
-            yield Part(backend, share, index, engine_s, spill_usd)
+            yield RequestPart(backend, share, index, engine_s, spill_usd)
 
 
 def _candidates(

@@ -16,7 +16,7 @@ from router.policy import tuning
 from router.policy.model import forecast as forecasts
 from router.policy.model.endpoint import EndpointModel
 from router.policy.scaling.advisor import Advice, Advisor, Scale
-from router.policy.scaling.counting import HourlyBackend, Part, parts_of
+from router.policy.scaling.counting import HourlyBackend, RequestPart, parts_of
 from router.policy.scaling.period import Period
 from router.policy.score import Option, Ranking
 from router.policy.types import Decision, Flight, Request
@@ -46,7 +46,7 @@ class Scaling:
         # Under heavy traffic only a sample is counted, each for `_weight` requests.
         self._requests, self._weight = 0, 1.0
         # The open requests. One that is not counted, or whose outcome is known, has no parts.
-        self._parts: dict[Request, list[Part]] = {}
+        self._parts: dict[Request, list[RequestPart]] = {}
 
     def configure(self, scales: Mapping[str, Scale]) -> None:
         known = self._backends
