@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from backends.replies import Json
 from router.api.access import Access
-from router.config.aliases import is_pattern, matches, specificity
+from router.config.aliases import is_pattern
+from router.config.model_names import model_by_exact_name, model_by_pattern
 from router.config.schema import KeyConfig, ModelConfig, suggest
 from router.errors import ApiError, invalid
 from router.gateway import Gateway
@@ -100,29 +101,12 @@ def _may_use(key: KeyConfig | None, model_name: str) -> bool:
 def _resolve(models: Mapping[str, ModelConfig], asked: str) -> tuple[str, str | None] | None:
     """Exact names come before patterns. Within each, the whole name comes before `name:class`."""
     stem, colon, suffix = asked.rpartition(":")
-    for look_up in (_by_exact_name, _by_pattern):
+    for look_up in (model_by_exact_name, model_by_pattern):
         if (name := look_up(models, asked)) is not None:
             return name, None
         if colon and (name := look_up(models, stem)) is not None:
             return name, suffix
     return None
-
-
-def _by_exact_name(models: Mapping[str, ModelConfig], asked: str) -> str | None:
-    if asked in models:
-        return asked
-    return next((name for name, model in models.items() if asked in model.aliases), None)
-
-
-def _by_pattern(models: Mapping[str, ModelConfig], asked: str) -> str | None:
-    matching = {
-        alias: name
-        for name, model in models.items()
-        for alias in model.aliases
-        if is_pattern(alias) and matches(alias, asked)
-    }
-    # Of equals, `max` keeps the first in the config.
-    return matching[max(matching, key=specificity)] if matching else None
 
 
 def _no_such_model(gateway: Gateway, asked: str, key: KeyConfig | None) -> ApiError:

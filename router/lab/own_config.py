@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from router.config.aliases import matches, specificity
 from router.config.document import ConfigError, Document, KeyPath
+from router.config.model_names import model_by_exact_name, model_by_pattern
 from router.config.schema import BackendConfig, Config, ModelConfig, suggest
 from router.lab.errors import LabError
 from router.policy.budget import Budget
@@ -47,15 +47,7 @@ class OwnModel:
         return self._resolve(asked) not in (self.name, None)
 
     def _resolve(self, asked: str) -> str | None:
-        if asked in self.models:
-            return asked
-        owners = [
-            (alias == asked, specificity(alias), name)
-            for name, model in self.models.items()
-            for alias in model.aliases
-            if matches(alias, asked)
-        ]
-        return max(owners)[-1] if owners else None
+        return model_by_exact_name(self.models, asked) or model_by_pattern(self.models, asked)
 
 
 def read_own_model(path: Path, name: str | None, *, or_first: bool = False) -> OwnModel:

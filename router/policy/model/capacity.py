@@ -54,7 +54,7 @@ class CapacityEstimate:
         limit = self.limit(now)
         if limit < inf:
             return level + min(spare, limit / 2) <= limit
-        safe = max(self._assumed, tuning.CAPACITY_GROWTH_FACTOR * self.peak)
+        safe = self._safe_level(engine_size=1.0)
         # Half of the unproven room is enough to raise the peak, and so to find the limit.
         return level + min(spare, (safe - self.peak) / 2) <= safe
 
@@ -66,8 +66,11 @@ class CapacityEstimate:
         limit = self.limit(now)
         if limit < inf:
             return (1.0, level / limit - 1) if level > limit else (0.0, 0.0)
-        growth = tuning.CAPACITY_GROWTH_FACTOR
-        safe = max(self._assumed * engine_size, growth * self.peak)
+        growth, safe = tuning.CAPACITY_GROWTH_FACTOR, self._safe_level(engine_size)
         if level <= safe:
             return 0.0, 0.0
         return tuning.UNPROVEN_LOAD_RISK * (1 - safe / level), growth * level / safe - 1
+
+    def _safe_level(self, engine_size: float) -> float:
+        """While the limit is unknown: the most that is not expected to queue."""
+        return max(self._assumed * engine_size, tuning.CAPACITY_GROWTH_FACTOR * self.peak)

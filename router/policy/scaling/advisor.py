@@ -167,7 +167,7 @@ class Advisor:
         if not wait or (wait.replicas - last) * (best - last) <= 0:
             wait = self._wait = _Wait(now, best)
         wait.replicas = min(wait.replicas, best, key=lambda count: abs(count - last))
-        waited_s = now - wait.since
+        waited_s, is_missing = now - wait.since, self._outlook(last).miss_ratio > 1
         if best < last:
             if waited_s < self.scale.startup_s + tuning.WARM_UP_S:
                 return last
@@ -176,8 +176,8 @@ class Advisor:
         elif waited_s > 2 * tuning.SCALING_WINDOW_S:
             count = wait.replicas  # One burst would have left the window by now.
         else:
-            count = max(last, min(best, self._wanted_in_each_minute(last, now)))
-        if count > last > 0 and self._outlook(last).miss_ratio > 1:
+            count = max(last, min(best, self._wanted_in_each_minute(last, is_missing, now)))
+        if count > last > 0 and is_missing:
             # Misses are bought off at any price, so a fault must not be able to order a fleet.
             latest = [it.period for it in self._window][-_MINUTE_PERIODS:]
             still_misses = sum(it.missed + it.queued_stuck for it in latest) > 1
@@ -187,9 +187,8 @@ class Advisor:
             self._wait = None
         return count
 
-    def _wanted_in_each_minute(self, last: int, now: float) -> int:
+    def _wanted_in_each_minute(self, last: int, is_missing: bool, now: float) -> int:
         """A burst is over before a replica has started, so a rise must hold for some minutes."""
-        is_missing = self._outlook(last).miss_ratio > 1
         minutes = tuning.MISSES_LASTING_MINUTES if is_missing else tuning.SPILL_LASTING_MINUTES
         ends = range(len(self._window), tuning.MIN_SCALING_PERIODS - 1, -_MINUTE_PERIODS)[:minutes]
         slices = (slice(max(end - _MINUTE_PERIODS, 0), end) for end in ends)

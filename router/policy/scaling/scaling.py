@@ -45,7 +45,7 @@ class Scaling:
         self._peers: dict[str, _ScalingReport] = {}
         # Under heavy traffic only a sample is counted, each for `_weight` requests.
         self._requests, self._weight = 0, 1.0
-        # The open requests. One that is not counted, or whose outcome is known, has no parts.
+        # Each open request's parts. It has none if it is not counted, or could not be in time.
         self._parts: dict[Request, list[RequestPart]] = {}
 
     def configure(self, scales: Mapping[str, Scale]) -> None:
@@ -89,7 +89,9 @@ class Scaling:
 
     def note_answer(self, flight: Flight, endpoint: EndpointModel, usage: Usage) -> None:
         """An answer too long for its budget even on an idle engine is no reason for a replica."""
-        if self._parts.get(request := flight.request):
+        request = flight.request
+        # Only the misses of requests with nowhere to spill are counted.
+        if any(not part.spill_usd for part in self._parts.get(request, ())):
             ttft_s, step_s = forecasts.idle_times(request, endpoint.speed, flight.forecast)
             tokens = usage.output_tokens // request.choices
             latency_s = ttft_s + step_s * (tokens - 1)
