@@ -17,7 +17,7 @@ SEED, PEAK_LOAD = 1, 5.0
 # The schedule in hindsight may change this often.
 PERIOD_S = 300.0
 # Each HPA gets the best of these targets for a replica.
-HPA_TARGETS = {"queue": (queue_length, (0.5, 2, 5)), "kv": (kv_usage, (0.15, 0.3, 0.45, 0.7))}
+HPA_TARGETS = {"queue": (queue_length, (0.5, 2, 5)), "kv": (kv_usage, (0.3, 0.5, 0.7, 0.85))}
 
 
 class Outcome(NamedTuple):

@@ -2,19 +2,16 @@
 
 from benchmarks.scaling.traffic import TRAFFIC
 
-# The traffic, its load, the replicas to start from, and how long the load takes to settle.
-CASES = [
-    ("chat", 3, (1, 2), 100),
-    ("standard", 4, (1, 2, 3), 100),
-    ("voice", 3, (1, 2, 3), 100),
-    ("agents", 4, (1, 2, 3), 400),
-]
-MEASURED_S = 900
+# By traffic: its load, and the most replicas to start from.
+CASES = {"chat": (3, 2), "standard": (4, 3), "voice": (3, 3), "agents": (4, 3)}
+# Conversations take longer to fill a fleet than single requests.
+SETTLE_S = {"agents": 400}
 
 
-def measure(name, load, replicas, settle_s, seed=1):
+def measure(name, load, replicas, measured_s, seed=1):
     """The bill for an hour, and the mean saving that the advice gave for one more replica."""
-    traffic, until_s, savings = TRAFFIC[name], settle_s + MEASURED_S, []
+    traffic, settle_s, savings = TRAFFIC[name], SETTLE_S.get(name, 100), []
+    until_s = settle_s + measured_s
 
     def rule(gateway, now):
         advice = gateway.scaling_advice(now)["gpu"]
@@ -24,20 +21,24 @@ def measure(name, load, replicas, settle_s, seed=1):
 
     workload = traffic.workload(lambda _: load, load, until_s, seed)
     _, run = traffic.serve(workload, until_s, rule, replicas, seed)
-    spill_usd = run.between(settle_s, until_s).cost_usd * 3600 / MEASURED_S
+    spill_usd = run.between(settle_s, until_s).cost_usd * 3600 / measured_s
     return replicas * traffic.gpu.price.hourly + spill_usd, sum(savings) / len(savings)
+
+
+def saving(name, load, replicas, measured_s=900):
+    """What one more replica was predicted to save in an hour, and what it saved."""
+    bill_usd, predicted_usd = measure(name, load, replicas, measured_s)
+    return predicted_usd, bill_usd - measure(name, load, replicas + 1, measured_s)[0]
 
 
 def steady_table(pool):
     yield "Traffic", "Replicas", "Predicted saving, USD an hour", "Real saving", "Error"
     runs = {
-        (name, count): pool.submit(measure, name, load, count, settle_s)
-        for name, load, counts, settle_s in CASES
-        for count in (*counts, counts[-1] + 1)
+        (name, count): pool.submit(saving, name, load, count)
+        for name, (load, most) in CASES.items()
+        for count in range(1, most + 1)
     }
-    for name, _, counts, _ in CASES:
-        for count in counts:
-            bill_usd, predicted = runs[name, count].result()
-            real = bill_usd - runs[name, count + 1].result()[0]
-            error = f"{(predicted - real) / abs(real):+.0%}"
-            yield f"`{name}`", f"{count} to {count + 1}", f"{predicted:.2f}", f"{real:.2f}", error
+    for (name, count), run in runs.items():
+        predicted, real = run.result()
+        error = f"{(predicted - real) / abs(real):+.0%}"
+        yield f"`{name}`", f"{count} to {count + 1}", f"{predicted:.2f}", f"{real:.2f}", error

@@ -156,8 +156,11 @@ WARM_UP_S = 40.0
 SCALING_PAYBACK_S = 3600.0
 # The multiples of the advised number that are tried, besides its neighbours.
 SCALING_FACTORS = (0.5, 0.75, 0.9, 1.1, 1.25, 1.5, 2.0, 3.0)
-# A rise must be called for in each of the last so many minutes: to save spill, and to stop misses.
-SPILL_LASTING_MINUTES, MISSES_LASTING_MINUTES = 4, 2
+# A replica is added when it would have saved the price of its start, but never for less traffic
+# than this. It is removed when it has lost the price of this many starts.
+LONGEST_BURST_S, SCALE_DOWN_STARTS = 180.0, 2.0
+# For misses, and on a new gateway, a rise must be called for in each of the last so many minutes.
+RISE_MINUTES = 2
 # One step down removes at most this much of a fleet. Misses call for at most this multiple of the
 # replicas that are serving, plus one.
 MAX_SCALE_DOWN_SHARE, MAX_SCALE_UP_FACTOR = 0.25, 2
@@ -175,6 +178,12 @@ WORK_SHARE = 0.9
 # An engine's capacity at first, as a multiple of the model's. Misses begin before it is full.
 SPILL_CAPACITY_FACTOR, MISS_CAPACITY_FACTOR = 1.0, 0.8
 MIN_CAPACITY_FACTOR, MAX_CAPACITY_FACTOR = 0.05, 3.0
+# Batches and queues absorb swings of up to this share of the usual load, so they cause no spill.
+ABSORBED_LOAD_SHARE = 0.3
+# How far the policy sorts tight and loose budgets onto different engines.
+CLASSES_APART_SHARE = 0.4
+# This much of a fleet's recomputing does not grow with its size. It counts up to this much of it.
+FIXED_RECOMPUTE_SHARE, MAX_RECOMPUTE_SHARE = 0.75, 0.33
 # The changes to its log that a fit tries, and the size that counts as much as the noise below.
 CAPACITY_FACTOR_STEPS = (0.0, -0.02, 0.02, -0.07, 0.07, -0.2, 0.2, -0.5, 0.5, -1.0, -1.7)
 CAPACITY_FACTOR_DRIFT = 0.2

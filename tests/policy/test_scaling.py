@@ -8,11 +8,13 @@ import pytest
 from backends.sim.fleet import GPU
 from backends.types import EngineLoad, Price
 from benchmarks.routing.fairness import AMPLE_GROQ, team_traffic, together
+from benchmarks.scaling import steady
 from benchmarks.scaling.autoscaler import Autoscaled, by_advice
 from router.api.capacity import explain
 from router.lab import virtual
 from router.policy.policy import Policy
-from router.policy.scaling.advisor import Scale
+from router.policy.scaling.advisor import Advisor, Scale
+from router.policy.scaling.period import Period
 from router.policy.types import Constraints, Settings
 from tests.support.policy import HOSTED, OWNED, Desk, changed
 
@@ -51,6 +53,23 @@ def test_it_advises_more_replicas_where_they_are_cheap_and_says_what_they_save()
     assert "more gpu replicas would save about $" in explain("gpu", advice, CHEAP)
 
 
+def test_a_second_replica_takes_as_much_as_the_first_when_mixed_budgets_overload_both():
+    # Three engines of load at $1 a second each, with load limits of 0.8 and 1.
+    by_limit = [0.0] * 7 + [20.0, 0.0, 10.0]
+    period = Period(engine_s=by_limit, usd=by_limit, spilled_usd=22, paid_usd=22)
+    advisor = Advisor(CHEAP)
+    for at_s in range(0, 400, 10):
+        advisor.add(period, 1, at_s)
+        advisor.advise(at_s)
+    now, one_more = advisor.advice.now, advisor.advice.one_more
+    assert now.spill_usd_per_hour - one_more.spill_usd_per_hour == pytest.approx(0.8 * 3600, 0.05)
+
+
+def test_the_saving_is_right_where_agents_outgrow_the_cache():
+    predicted_usd, real_usd = steady.saving("agents", 4, replicas=2, measured_s=400)
+    assert predicted_usd == pytest.approx(real_usd, 0.25)
+
+
 def test_it_advises_no_more_where_the_spill_costs_less():
     advice, run = advised(traffic(2.6), DEAR)
     assert run.backend_shares["groq"] > 0.5
@@ -64,7 +83,7 @@ def test_requests_that_wait_for_a_replica_count_from_their_arrival():
 def test_it_advises_fewer_for_a_fleet_that_is_mostly_idle():
     early, _ = advised(traffic(0.5), CHEAP, replicas=3)
     assert (early.reason, early.desired.replicas, early.best.replicas) == ("waiting", 3, 1)
-    advice, _ = advised(traffic(0.5, 480), CHEAP, replicas=3)
+    advice, _ = advised(traffic(0.5, 840), CHEAP, replicas=3)
     assert (advice.reason, advice.desired.replicas) == ("idle", 2)
 
 
@@ -130,7 +149,7 @@ def test_a_brief_slowdown_with_nowhere_to_spill_does_not_order_the_whole_fleet()
 
 
 def test_it_goes_to_zero_when_the_api_is_cheaper_and_comes_back_with_the_load():
-    workload = traffic(0.1, 600) + traffic(0.9, 1000, from_s=600)
+    workload = traffic(0.1, 900) + traffic(0.9, 1300, from_s=900)
     assert follow(workload, Scale(1.0, min=0, startup_s=60), 1) == [1, 0, 1]
 
 

@@ -1,14 +1,16 @@
 """How many replicas one hourly backend should have: the cheapest number that keeps the targets."""
 
+from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass
+from itertools import pairwise
 from math import ceil, inf
 from typing import Literal
 
 import msgspec
 
 from router.policy import tuning
-from router.policy.scaling.overflow import Misses, Observed, Overflow
+from router.policy.scaling.overflow import Misses, Observed, Spill
 from router.policy.scaling.period import Period
 
 _WINDOW_PERIODS = round(tuning.SCALING_WINDOW_S / tuning.SCALING_PERIOD_S)
@@ -55,14 +57,6 @@ class Advice(msgspec.Struct, frozen=True):
     reason: Reason
 
 
-@dataclass(slots=True)
-class _Wait:
-    """The best number has been on one side of the advice since then, and no nearer than this."""
-
-    since: float
-    replicas: int
-
-
 class Advisor:
     def __init__(self, scale: Scale) -> None:
         self.scale = scale
@@ -71,23 +65,16 @@ class Advisor:
         self.has_seen_replica = False
         self._window: deque[Observed] = deque(maxlen=_WINDOW_PERIODS)
         self._total = Period()
-        self._spill = Overflow(
-            lambda it: it.usd,
-            lambda it: it.spilled_usd + it.queued_usd,
-            tuning.SPILL_NOISE,
-            tuning.SPILL_CAPACITY_FACTOR,
-        )
-        self._misses = Misses(
-            lambda it: it.stuck,
-            lambda it: it.missed + it.queued_stuck,
-            tuning.MISS_NOISE,
-            tuning.MISS_CAPACITY_FACTOR,
-        )
+        self._spill, self._misses = Spill(), Misses()
         self._replicas = 0
         self._has_had_traffic = False
         # When the first traffic will have been learned from, and the latest replica be warm.
         self._learned_at = self._steady_at = inf
-        self._wait: _Wait | None = None
+        # By replica, counted from 1. For one that is not advised, what it would have saved since it
+        # last would not have paid. For one that is, what it has lost since it last did, below zero.
+        self._balances_usd: dict[int, float] = {}
+        self._new_periods = 0
+        self._missing_since, self._shrank_at = inf, -inf
         # The load on each replica at which targets were last missed, and when.
         self._missed_load, self._missed_at = inf, -inf
 
@@ -119,6 +106,7 @@ class Advisor:
             self._window.append(
                 Observed(period, replicas, bool(replicas) and now >= self._steady_at)
             )
+            self._new_periods += 1
 
     def advise(self, now: float) -> None:
         has_traffic = self._has_had_traffic and len(self._window) >= tuning.MIN_SCALING_PERIODS
@@ -135,21 +123,17 @@ class Advisor:
             self._missed_load, self._missed_at = self._load / self._replicas, now
         last = self._allowed(self.advice.desired.replicas if self.advice else self._replicas)
         best = self._best(last, _WHOLE_WINDOW, now)
+        self._update_balances(last, now)
         desired = self._outlook(self._next(last, best.replicas, now))
         reason = self._reason(present, desired, best, one_more)
         self.advice = Advice(present, desired, best, one_more, reason)
 
     def _best(self, last: int, periods: slice, now: float) -> Outlook:
         """Those that keep the targets come first. A change must pay for a start and a warm-up."""
-        unpaid_s = self.scale.startup_s + tuning.WARM_UP_S
-        change_usd = self.scale.hourly_usd * unpaid_s / tuning.SCALING_PAYBACK_S
-        # A smaller fleet may use up a quota or a cap, which the replay knows nothing of.
-        missed_lately = now < self._missed_at + tuning.SCALING_PAYBACK_S
-        too_few = self._load / self._missed_load / tuning.SAFE_LOAD_SHARE if missed_lately else -1
+        change_usd = self._start_usd * 3600 / tuning.SCALING_PAYBACK_S
 
         def rank(it: Outlook) -> tuple[float, float]:
-            is_risky = it.miss_ratio > tuning.SCALE_DOWN_MISS_RATIO or it.replicas <= too_few
-            if it.replicas < last and is_risky:
+            if it.replicas < last and self._is_risky(it, now):
                 return inf, inf
             return max(it.miss_ratio, 1.0), it.usd_per_hour + abs(it.replicas - last) * change_usd
 
@@ -158,40 +142,72 @@ class Advisor:
         allowed = sorted({self._allowed(count) for count in counts})
         return min((self._outlook(count, periods) for count in allowed), key=rank)
 
+    def _is_risky(self, smaller: Outlook, now: float) -> bool:
+        # A smaller fleet may use up a quota or a cap, which the replay knows nothing of.
+        missed_lately = now < self._missed_at + tuning.SCALING_PAYBACK_S
+        too_few = self._load / self._missed_load / tuning.SAFE_LOAD_SHARE if missed_lately else -1
+        return smaller.miss_ratio > tuning.SCALE_DOWN_MISS_RATIO or smaller.replicas <= too_few
+
+    def _update_balances(self, last: int, now: float) -> None:
+        count, self._new_periods = min(self._new_periods, len(self._window)), 0
+        if not count:
+            return
+        fewest = self._allowed(0)
+        fewest += bisect_left(
+            range(fewest, last), True, key=lambda it: not self._is_risky(self._outlook(it), now)
+        )
+        most = self._allowed(round(max(tuning.SCALING_FACTORS) * (last + 1)))
+        outlooks = (self._outlook(it, slice(-count, None)) for it in range(fewest, most + 1))
+        seconds, before, self._balances_usd = (
+            count * tuning.SCALING_PERIOD_S,
+            self._balances_usd,
+            {},
+        )
+        most_saved_usd = self._start_usd * seconds / tuning.LONGEST_BURST_S
+        for fewer, it in pairwise(outlooks):
+            clip = min if it.replicas <= last else max
+            saved_usd = min((fewer.usd_per_hour - it.usd_per_hour) * seconds / 3600, most_saved_usd)
+            balance_usd = clip(before.get(it.replicas, 0.0), 0.0) + saved_usd
+            self._balances_usd[it.replicas] = clip(balance_usd, 0.0)
+
     def _next(self, last: int, best: int, now: float) -> int:
-        """Go from the last advice towards the best number, as far as the load has lasted."""
-        wait = self._wait
-        if best == last:
-            self._wait = None
-            return last
-        if not wait or (wait.replicas - last) * (best - last) <= 0:
-            wait = self._wait = _Wait(now, best)
-        wait.replicas = min(wait.replicas, best, key=lambda count: abs(count - last))
-        waited_s, is_missing = now - wait.since, self._outlook(last).miss_ratio > 1
-        if best < last:
-            if waited_s < self.scale.startup_s + tuning.WARM_UP_S:
-                return last
+        """A replica comes or goes once not changing has cost about as much as changing would.
+
+        So a large gain is taken within minutes, a small one slowly, and a brief one not at all.
+        """
+        if self._outlook(last).miss_ratio > 1:
+            self._missing_since = min(self._missing_since, now)
+            return max(last, self._needed_for_misses(last, best, now))
+        self._missing_since, count, balances = inf, last, self._balances_usd
+        if best > last and not self.has_full_window:
+            return max(last, min(best, self._wanted_in_each_minute(last, now)))
+        while count < best and balances.get(count + 1, 0.0) > self._start_usd:
+            count += 1
+        if best < last and now >= self._shrank_at + tuning.SCALING_WINDOW_S:
             # Far from the fleet that was seen the model is least sure, so it comes down in steps.
-            count = max(wait.replicas, last - ceil(tuning.MAX_SCALE_DOWN_SHARE * last))
-        elif waited_s > 2 * tuning.SCALING_WINDOW_S:
-            count = wait.replicas  # One burst would have left the window by now.
-        else:
-            count = max(last, min(best, self._wanted_in_each_minute(last, is_missing, now)))
-        if count > last > 0 and is_missing:
-            # Misses are bought off at any price, so a fault must not be able to order a fleet.
-            latest = [it.period for it in self._window][-_MINUTE_PERIODS:]
-            still_misses = sum(it.missed + it.queued_stuck for it in latest) > 1
-            most = tuning.MAX_SCALE_UP_FACTOR * (self._replicas + 1) if still_misses else last
-            count = max(last, min(count, most))
-        if count != last:
-            self._wait = None
+            fewest = max(best, last - ceil(tuning.MAX_SCALE_DOWN_SHARE * last))
+            most_lost_usd = tuning.SCALE_DOWN_STARTS * self._start_usd
+            while count > fewest and -balances.get(count, 0.0) > most_lost_usd:
+                count, self._shrank_at = count - 1, now
         return count
 
-    def _wanted_in_each_minute(self, last: int, is_missing: bool, now: float) -> int:
+    def _needed_for_misses(self, last: int, best: int, now: float) -> int:
+        # One burst would have left the window by now.
+        has_lasted = now - self._missing_since > 2 * tuning.SCALING_WINDOW_S
+        count = best if has_lasted else min(best, self._wanted_in_each_minute(last, now))
+        if not last:
+            return count
+        # Misses are bought off at any price, so a fault must not be able to order a fleet.
+        latest = [it.period for it in self._window][-_MINUTE_PERIODS:]
+        still_misses = sum(it.missed + it.queued_stuck for it in latest) > 1
+        return (
+            min(count, tuning.MAX_SCALE_UP_FACTOR * (self._replicas + 1)) if still_misses else last
+        )
+
+    def _wanted_in_each_minute(self, last: int, now: float) -> int:
         """A burst is over before a replica has started, so a rise must hold for some minutes."""
-        minutes = tuning.MISSES_LASTING_MINUTES if is_missing else tuning.SPILL_LASTING_MINUTES
-        ends = range(len(self._window), tuning.MIN_SCALING_PERIODS - 1, -_MINUTE_PERIODS)[:minutes]
-        slices = (slice(max(end - _MINUTE_PERIODS, 0), end) for end in ends)
+        ends = range(len(self._window), tuning.MIN_SCALING_PERIODS - 1, -_MINUTE_PERIODS)
+        slices = (slice(max(end - _MINUTE_PERIODS, 0), end) for end in ends[: tuning.RISE_MINUTES])
         return min(self._best(last, periods, now).replicas for periods in slices)
 
     def _outlook(self, replicas: int, periods: slice = _WHOLE_WINDOW) -> Outlook:
@@ -207,6 +223,10 @@ class Advisor:
             miss_ratio += 2  # However few they are, they have nothing else.
         usd = replicas * self.scale.hourly_usd + spill_usd
         return Outlook(replicas, usd, spill_usd, miss_ratio)
+
+    @property
+    def _start_usd(self) -> float:
+        return self.scale.hourly_usd * (self.scale.startup_s + tuning.WARM_UP_S) / 3600
 
     @property
     def _allowed_misses(self) -> float:

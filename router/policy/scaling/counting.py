@@ -32,6 +32,8 @@ class RequestPart:
     # How many requests it stands for.
     weight: float
     limit_index: int
+    # Both as if its conversation had always been there.
+    uncached_tokens: float
     engine_s: float
     spill_usd: float
     _is_queued: bool = False
@@ -60,6 +62,9 @@ class RequestPart:
             self._is_lost = True
             period.spilled_usd += self.weight * self.spill_usd
             period.paid_usd += self.weight * chosen.cost_usd
+        elif chosen and (forecast := chosen.forecast).uncached_tokens > self.uncached_tokens:
+            recomputed_share = 1 - self.uncached_tokens / forecast.uncached_tokens
+            period.recompute_s += self.weight * recomputed_share * forecast.prefill_s
 
     def miss(self) -> None:
         if not (self.spill_usd or self._is_lost):
@@ -89,7 +94,7 @@ def parts_of(
             index = 0  # The policy took the risk, so it is load, and the first that would spill.
         if index is not None:
             engine_s = endpoint.engine_time.predict_s(request, uncached)
-            yield RequestPart(backend, share, index, engine_s, spill_usd)
+            yield RequestPart(backend, share, index, uncached, engine_s, spill_usd)
 
 
 def _candidates(

@@ -6,8 +6,11 @@ budgets before loose ones. One factor for the capacity, fitted to what was reall
 all that this leaves out, such as KV memory that holds too few conversations.
 """
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import accumulate
 from math import exp
+from statistics import median
 from typing import NamedTuple
 
 from router.policy import tuning
@@ -21,18 +24,11 @@ class Observed(NamedTuple):
     is_steady: bool
 
 
-class Overflow:
-    """One kind of loss: dollars that spill, or budgets that are missed."""
+class Overflow(ABC):
+    """One kind of loss."""
 
-    def __init__(
-        self,
-        at_stake: Callable[[Period], list[float]],
-        lost: Callable[[Period], float],
-        noise_share: float,
-        capacity_factor: float,
-    ) -> None:
-        self._at_stake, self._lost, self._noise_share = at_stake, lost, noise_share
-        self._capacity_factor = capacity_factor
+    def __init__(self, noise_share: float, capacity_factor: float) -> None:
+        self._noise_share, self._capacity_factor = noise_share, capacity_factor
         # From the highest load limit down: it, its share of the load, and of what is at stake.
         self._by_limit: list[tuple[float, float, float]] = []
         # For each period: its load in engines, and what is at stake.
@@ -41,16 +37,10 @@ class Overflow:
         self._unexplained_share = 0.0
 
     def fit(self, window: Sequence[Observed], total: Period) -> None:
-        engine_s, at_stake = sum(total.engine_s), sum(self._at_stake(total))
         self._loads, self._unexplained_share = [], 0.0
-        if not (engine_s and at_stake):
+        if not (any(total.engine_s) and any(self._at_stake(total))):
             return
-        rows = zip(LOAD_LIMITS, total.engine_s, self._at_stake(total), strict=True)
-        self._by_limit = [(limit, s / engine_s, it / at_stake) for limit, s, it in rows if s][::-1]
-        self._loads = [
-            (sum(it.period.engine_s) / tuning.SCALING_PERIOD_S, sum(self._at_stake(it.period)))
-            for it in window
-        ]
+        self._read(window, total)
         steady = [(it, *load) for it, load in zip(window, self._loads, strict=True) if it.is_steady]
         if not (steady_stake := sum(stake for *_, stake in steady)):
             return
@@ -82,10 +72,26 @@ class Overflow:
         lost = self.modelled(replicas, periods) + self._unexplained_share * at_stake
         return min(max(lost, 0.0), at_stake)
 
+    @abstractmethod
+    def _at_stake(self, period: Period) -> list[float]: ...
+
+    @abstractmethod
+    def _lost(self, period: Period) -> float: ...
+
     def _believed(self, observed_share: float, modelled_share: float) -> float:
         return observed_share
 
+    def _read(self, window: Sequence[Observed], total: Period) -> None:
+        engine_s, at_stake = sum(total.engine_s), sum(self._at_stake(total))
+        rows = zip(LOAD_LIMITS, total.engine_s, self._at_stake(total), strict=True)
+        self._by_limit = [(limit, s / engine_s, it / at_stake) for limit, s, it in rows if s][::-1]
+        self._loads = [
+            (sum(it.period.engine_s) / tuning.SCALING_PERIOD_S, sum(self._at_stake(it.period)))
+            for it in window
+        ]
+
     def _share(self, load: float, capacity: float) -> float:
+        """The share that is lost if every engine has the same load."""
         if not (load and capacity):
             return 0.0 if capacity else 1.0
         served = lost_share = 0.0
@@ -97,7 +103,61 @@ class Overflow:
         return lost_share
 
 
+class Spill(Overflow):
+    """Dollars. A price is a mean, so this allows for more of what engines do than `Misses`."""
+
+    def __init__(self) -> None:
+        super().__init__(tuning.SPILL_NOISE, tuning.SPILL_CAPACITY_FACTOR)
+        # In engines. A full fleet of any size recomputes about as much, so a new replica adds none.
+        self._recompute_load = 0.0
+
+    def _at_stake(self, period: Period) -> list[float]:
+        return period.usd
+
+    def _lost(self, period: Period) -> float:
+        return period.spilled_usd + period.queued_usd
+
+    def _read(self, window: Sequence[Observed], total: Period) -> None:
+        super()._read(window, total)
+        self._recompute_load = total.recompute_s / len(window) / tuning.SCALING_PERIOD_S
+        # The policy protects the requests that run, so loose ones stop where most others do.
+        shares = accumulate(load_share for _, load_share, _ in self._by_limit)
+        top = next(it[0] for it, share in zip(self._by_limit, shares, strict=True) if share >= 0.5)
+        self._by_limit = [(min(limit, top), load, stake) for limit, load, stake in self._by_limit]
+        usual = median(load for load, _ in self._loads)
+        swing = tuning.ABSORBED_LOAD_SHARE * usual
+        self._loads = [
+            (load - min(max(load - usual, -swing), swing), stake) for load, stake in self._loads
+        ]
+
+    def _share(self, load: float, capacity: float) -> float:
+        recompute_load = min(self._recompute_load, tuning.MAX_RECOMPUTE_SHARE * capacity)
+        capacity -= tuning.FIXED_RECOMPUTE_SHARE * recompute_load
+        mixed_share = super()._share(load, capacity)
+        if not (load and capacity):
+            return mixed_share
+        # If each load limit had engines of its own, tight budgets would get what is left over.
+        apart_share = 0.0
+        for limit, load_share, stake_share in self._by_limit:
+            wanted = load * load_share / limit
+            fits = min(capacity, wanted)
+            capacity -= fits
+            apart_share += stake_share * (1 - fits / wanted)
+        return mixed_share + tuning.CLASSES_APART_SHARE * (apart_share - mixed_share)
+
+
 class Misses(Overflow):
+    """Budgets of requests that have nowhere to spill."""
+
+    def __init__(self) -> None:
+        super().__init__(tuning.MISS_NOISE, tuning.MISS_CAPACITY_FACTOR)
+
+    def _at_stake(self, period: Period) -> list[float]:
+        return period.stuck
+
+    def _lost(self, period: Period) -> float:
+        return period.missed + period.queued_stuck
+
     def _believed(self, observed_share: float, modelled_share: float) -> float:
         """A queue makes far more requests late than it lacks room for, so many say no more."""
         if observed_share < tuning.MAX_FITTED_MISS_SHARE / 2:

@@ -44,6 +44,8 @@ class Period(msgspec.Struct, array_like=True):
     queued_stuck: float = 0.0
     # By class, the misses that its target allows.
     allowed_misses: dict[str, _Amount] = {}
+    # Engine time beyond `engine_s`, for conversations that had moved or been evicted.
+    recompute_s: _Amount = 0.0
 
     def add(self, other: Self) -> None:
         self.engine_s = _added(self.engine_s, other.engine_s)
@@ -52,6 +54,7 @@ class Period(msgspec.Struct, array_like=True):
         self.spilled_usd += other.spilled_usd
         self.paid_usd += other.paid_usd
         self.missed += other.missed
+        self.recompute_s += other.recompute_s
         self.queued_usd += other.queued_usd
         self.queued_stuck += other.queued_stuck
         self.stuck_classes |= other.stuck_classes
