@@ -16,8 +16,10 @@ from benchmarks.scaling.traffic import MAX_REPLICAS, TRAFFIC, day
 SEED, PEAK_LOAD = 1, 5.0
 # The schedule in hindsight may change this often.
 PERIOD_S = 300.0
-# Each HPA gets the best of these targets for a replica.
-HPA_TARGETS = {"queue": (queue_length, (0.5, 2, 5)), "kv": (kv_usage, (0.3, 0.5, 0.7, 0.85))}
+GAUGES = {"queue": queue_length, "kv": kv_usage}
+# Each HPA gets the best of these targets for a replica. Agents hold far more KV memory than chat.
+TARGETS = {"queue": (0.2, 0.5), "kv": (0.2, 0.3, 0.45)}
+AGENTS_TARGETS = TARGETS | {"kv": (0.55, 0.7, 0.85)}
 
 
 class Outcome(NamedTuple):
@@ -38,7 +40,7 @@ def run_day(name, duration_s, how, setting=None):
     elif how == "advice":
         rule = by_advice
     else:
-        rule = Hpa(HPA_TARGETS[how][0], setting, traffic.scale)
+        rule = Hpa(GAUGES[how], setting, traffic.scale)
     workload = traffic.workload(day(duration_s, high=PEAK_LOAD), PEAK_LOAD, duration_s, SEED)
     gateway, run = traffic.serve(workload, duration_s, rule, replicas, SEED)
     wanted = [count for at, _, count in gateway.history if at < duration_s]
@@ -76,9 +78,10 @@ def day_table(pool, names, duration_s):
         def start(how, setting=None, name=name):
             return pool.submit(run_day, name, duration_s, how, setting)
 
-        sizes = {size: start("fixed", size) for size in range(1, MAX_REPLICAS)}
+        sizes = {size: start("fixed", size) for size in range(1, MAX_REPLICAS - 1)}
         advice = start("advice")
-        hpas = {how: {it: start(how, it) for it in its} for how, (_, its) in HPA_TARGETS.items()}
+        targets = AGENTS_TARGETS if name == "agents" else TARGETS
+        hpas = {how: {it: start(how, it) for it in targets[how]} for how in GAUGES}
         by_size = {size: future.result() for size, future in sizes.items()}
         hindsight = start("schedule", best_schedule(by_size, TRAFFIC[name].scale)).result()
         rows = {"The advice": advice.result(), "The best schedule in hindsight": hindsight}

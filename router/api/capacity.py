@@ -66,6 +66,11 @@ def explain(backend: str, advice: Advice, scale: Scale, starting: int = 0) -> st
             text = f"{_change(backend, now, desired)}{_MISSES}."
         case "spill" | "idle":
             text = f"{_change(backend, now, desired)}."
+        case "trend":
+            way = "rising" if desired.replicas > now.replicas else "falling"
+            text = (
+                f"Traffic is {way}, so {_replicas(desired.replicas, backend)} will soon cost least."
+            )
         case "waiting" if advice.best.replicas != now.replicas:
             text = f"If this load lasts: {_change(backend, now, advice.best)}."
         case "waiting":

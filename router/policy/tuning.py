@@ -161,6 +161,9 @@ SCALING_FACTORS = (0.5, 0.75, 0.9, 1.1, 1.25, 1.5, 2.0, 3.0)
 LONGEST_BURST_S, SCALE_DOWN_STARTS = 180.0, 2.0
 # For misses, and on a new gateway, a rise must be called for in each of the last so many minutes.
 RISE_MINUTES = 2
+# A trend is fitted to this many blocks, each longer than a conversation. Its slope counts only past
+# this many standard errors, and changes the traffic that is expected by at most this factor.
+TREND_BLOCKS, TREND_BLOCK_S, TREND_SIGMAS, MAX_GROWTH_FACTOR = 10, 240.0, 2.0, 1.5
 # One step down removes at most this much of a fleet. Misses call for at most this multiple of the
 # replicas that are serving, plus one.
 MAX_SCALE_DOWN_SHARE, MAX_SCALE_UP_FACTOR = 0.25, 2

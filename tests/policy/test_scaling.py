@@ -15,6 +15,7 @@ from router.lab import virtual
 from router.policy.policy import Policy
 from router.policy.scaling.advisor import Advisor, Scale
 from router.policy.scaling.period import Period
+from router.policy.scaling.trend import Trend
 from router.policy.types import Constraints, Settings
 from tests.support.policy import HOSTED, OWNED, Desk, changed
 
@@ -146,6 +147,18 @@ def test_a_burst_that_is_over_before_a_replica_could_start_buys_none():
 def test_a_brief_slowdown_with_nowhere_to_spill_does_not_order_the_whole_fleet():
     slowdown = [(at, f"gpu-{n}", speed) for n in (1, 2) for at, speed in ((400, 0.2), (460, 1))]
     assert max(follow(traffic(1, 750), CHEAP, 2, spill=(), speed_changes=slowdown)) <= 6
+
+
+@pytest.mark.parametrize(
+    ("amount_at", "growth"),
+    [(lambda n: 100 + n, 1.17), (lambda n: 580 - n, 0.82), (lambda n: 100 + n // 24 % 2 * 90, 1)],
+    ids=["rising", "falling", "swinging"],
+)
+def test_only_a_steady_rise_or_fall_is_expected_to_go_on(amount_at, growth):
+    trend = Trend()
+    for number in range(240):
+        trend.add(amount_at(number))
+    assert trend.growth(600) == pytest.approx(growth, abs=0.01)
 
 
 def test_it_goes_to_zero_when_the_api_is_cheaper_and_comes_back_with_the_load():

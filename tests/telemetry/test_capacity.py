@@ -49,6 +49,7 @@ def test_a_bad_scale_is_named(settings, message):
         ("spill", (4, 38.5), 1, "2 more gpu replicas would save about $1.50 an hour. One is"),
         ("idle", (1, 35.0), 0, "One fewer gpu replica would save about $5.00 an hour."),
         ("misses", (3, 48.0), 0, "would add about $8.00 an hour, for requests that have"),
+        ("trend", (3, 41.0), 0, "Traffic is rising, so 3 gpu replicas will soon cost least."),
         ("waiting", (2, 40.0), 0, "If this load lasts: One fewer gpu replica would save about $10"),
         ("cheapest", (2, 40.0), 0, "are right for this load. One more gpu replica would add"),
     ],

@@ -12,6 +12,7 @@ import msgspec
 from router.policy import tuning
 from router.policy.scaling.overflow import Misses, Observed, Spill
 from router.policy.scaling.period import Period
+from router.policy.scaling.trend import Trend
 
 _WINDOW_PERIODS = round(tuning.SCALING_WINDOW_S / tuning.SCALING_PERIOD_S)
 _MINUTE_PERIODS = round(60 / tuning.SCALING_PERIOD_S)
@@ -21,10 +22,11 @@ _WHOLE_WINDOW = slice(None)
 # misses     more are needed for requests that have nowhere to spill
 # spill      more would cost less than the spill that they would take
 # idle       fewer would save more than their spill would cost
+# trend      another number will be better by the time that the change has taken effect
 # cheapest   no other number saves enough to pay for the change
 # waiting    another number would be better, but has not been so for long enough
 # limit      `scale.min` or `scale.max` decides
-Reason = Literal["measuring", "misses", "spill", "idle", "cheapest", "waiting", "limit"]
+Reason = Literal["measuring", "misses", "spill", "idle", "trend", "cheapest", "waiting", "limit"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +68,8 @@ class Advisor:
         self._window: deque[Observed] = deque(maxlen=_WINDOW_PERIODS)
         self._total = Period()
         self._spill, self._misses = Spill(), Misses()
+        # What could spill, and the multiple of it to expect once a change has taken effect.
+        self._trend, self._growth = Trend(), 1.0
         self._replicas = 0
         self._has_had_traffic = False
         # When the first traffic will have been learned from, and the latest replica be warm.
@@ -102,11 +106,13 @@ class Advisor:
             self._has_had_traffic, self._learned_at = True, now + tuning.WARM_UP_S
             self._steady_at = self._learned_at
             self._window.clear()
+            self._trend = Trend()
         if now >= self._learned_at or not self._has_had_traffic:
             self._window.append(
                 Observed(period, replicas, bool(replicas) and now >= self._steady_at)
             )
             self._new_periods += 1
+            self._trend.add(sum(period.usd))
 
     def advise(self, now: float) -> None:
         has_traffic = self._has_had_traffic and len(self._window) >= tuning.MIN_SCALING_PERIODS
@@ -122,13 +128,14 @@ class Advisor:
         if self._load and sum(it.period.missed for it in like_now) > 2 * self._allowed_misses:
             self._missed_load, self._missed_at = self._load / self._replicas, now
         last = self._allowed(self.advice.desired.replicas if self.advice else self._replicas)
-        best = self._best(last, _WHOLE_WINDOW, now)
+        self._growth = self._trend.growth(self.scale.startup_s + tuning.SCALING_WINDOW_S)
         self._update_balances(last, now)
-        desired = self._outlook(self._next(last, best.replicas, now))
+        best, soon_best = (self._best(last, _WHOLE_WINDOW, now, it) for it in (1, self._growth))
+        desired = self._outlook(self._next(last, soon_best.replicas, now))
         reason = self._reason(present, desired, best, one_more)
         self.advice = Advice(present, desired, best, one_more, reason)
 
-    def _best(self, last: int, periods: slice, now: float) -> Outlook:
+    def _best(self, last: int, periods: slice, now: float, growth: float = 1) -> Outlook:
         """Those that keep the targets come first. A change must pay for a start and a warm-up."""
         change_usd = self._start_usd * 3600 / tuning.SCALING_PAYBACK_S
 
@@ -140,7 +147,7 @@ class Advisor:
         counts = {last + step for step in range(-2, 4)}
         counts |= {round(last * factor) for factor in tuning.SCALING_FACTORS}
         allowed = sorted({self._allowed(count) for count in counts})
-        return min((self._outlook(count, periods) for count in allowed), key=rank)
+        return min((self._outlook(count, periods, growth) for count in allowed), key=rank)
 
     def _is_risky(self, smaller: Outlook, now: float) -> bool:
         # A smaller fleet may use up a quota or a cap, which the replay knows nothing of.
@@ -157,7 +164,8 @@ class Advisor:
             range(fewest, last), True, key=lambda it: not self._is_risky(self._outlook(it), now)
         )
         most = self._allowed(round(max(tuning.SCALING_FACTORS) * (last + 1)))
-        outlooks = (self._outlook(it, slice(-count, None)) for it in range(fewest, most + 1))
+        latest = slice(-count, None)
+        outlooks = (self._outlook(it, latest, self._growth) for it in range(fewest, most + 1))
         seconds, before, self._balances_usd = (
             count * tuning.SCALING_PERIOD_S,
             self._balances_usd,
@@ -210,13 +218,13 @@ class Advisor:
         slices = (slice(max(end - _MINUTE_PERIODS, 0), end) for end in ends[: tuning.RISE_MINUTES])
         return min(self._best(last, periods, now).replicas for periods in slices)
 
-    def _outlook(self, replicas: int, periods: slice = _WHOLE_WINDOW) -> Outlook:
+    def _outlook(self, replicas: int, periods: slice = _WHOLE_WINDOW, growth: float = 1) -> Outlook:
         total, count = self._total, len(range(len(self._window))[periods])
         # Spill can go on to a dearer backend than the next one.
         prior_usd = tuning.SPILL_NOISE * sum(total.usd) or 1.0
         price_factor = (total.paid_usd + prior_usd) / (total.spilled_usd + prior_usd)
         hours = count * tuning.SCALING_PERIOD_S / 3600
-        spill_usd = price_factor * self._spill.expected(replicas, periods) / hours
+        spill_usd = price_factor * growth * self._spill.expected(replicas / growth, periods) / hours
         allowed_misses = self._allowed_misses * count / len(self._window)
         miss_ratio = self._misses.modelled(replicas, periods) / allowed_misses
         if not replicas and total.stuck_classes:
@@ -247,6 +255,8 @@ class Advisor:
             return "misses"
         if change and desired.usd_per_hour < present.usd_per_hour:
             return "spill" if change > 0 else "idle"
+        if change * (self._growth - 1) > 0:
+            return "trend"
         if change or best.replicas != desired.replicas:
             return "waiting"
         return "limit" if wants_more and desired.replicas == self.scale.max else "cheapest"

@@ -61,12 +61,12 @@ class Overflow(ABC):
         factor = min(max(factor, tuning.MIN_CAPACITY_FACTOR), tuning.MAX_CAPACITY_FACTOR)
         self._capacity_factor, self._unexplained_share = factor, observed - modelled(factor)
 
-    def modelled(self, replicas: int, periods: slice) -> float:
+    def modelled(self, replicas: float, periods: slice) -> float:
         """What the model alone says would have been lost in these periods of the window."""
         capacity = replicas * self._capacity_factor
         return sum(stake * self._share(load, capacity) for load, stake in self._loads[periods])
 
-    def expected(self, replicas: int, periods: slice) -> float:
+    def expected(self, replicas: float, periods: slice) -> float:
         """The same, corrected by what it gets wrong of the fleet as it was."""
         at_stake = sum(stake for _, stake in self._loads[periods])
         lost = self.modelled(replicas, periods) + self._unexplained_share * at_stake
