@@ -53,13 +53,15 @@ def explain(backend: str, advice: Advice, scale: Scale, starting: int = 0) -> st
     now, desired = advice.now, advice.desired
     present = f"{_replicas(now.replicas, backend)} {'is' if now.replicas == 1 else 'are'}"
     one_more = _change(backend, now, advice.one_more)
+    misses = _MISSES if now.miss_ratio > 1 else ""
+    more_saves = advice.one_more.usd_per_hour < now.usd_per_hour
     match advice.reason:
         case "measuring":
             text = f"Advice follows 90 seconds of traffic. {present} serving."
+        case "limit" if desired.replicas == now.replicas and (misses or more_saves):
+            text = f"{one_more}{misses}, but scale.max is {scale.max}."
         case "limit" if desired.replicas == now.replicas:
-            text = (
-                f"{one_more}{_MISSES if now.miss_ratio > 1 else ''}, but scale.max is {scale.max}."
-            )
+            text = f"One fewer {backend} replica would cost less, but scale.min is {scale.min}."
         case "limit":
             text = f"{present} serving, and scale allows {scale.min} to {scale.max}."
         case "misses":
@@ -67,18 +69,16 @@ def explain(backend: str, advice: Advice, scale: Scale, starting: int = 0) -> st
         case "spill" | "idle":
             text = f"{_change(backend, now, desired)}."
         case "trend":
-            way = "rising" if desired.replicas > now.replicas else "falling"
-            text = (
-                f"Traffic is {way}, so {_replicas(desired.replicas, backend)} will soon cost least."
-            )
+            wanted = _replicas(desired.replicas, backend)
+            text = f"Traffic is rising, so {wanted} will soon cost least."
         case "waiting" if advice.best.replicas != now.replicas:
-            text = f"If this load lasts: {_change(backend, now, advice.best)}."
+            text = f"If this load lasts: {_change(backend, now, advice.best)}{misses}."
         case "waiting":
             text = f"{present} enough for now. The advice stays at {desired.replicas} for a while."
         case "cheapest":
-            saves = advice.one_more.usd_per_hour < now.usd_per_hour
-            repays = ", too little to repay its start" if saves else ""
-            text = f"{present} right for this load. {one_more}{repays}."
+            repays = ", too little to repay its start" if more_saves else ""
+            verdict = "right for" if now.replicas else "needed for"
+            text = f"{present} {verdict} this load. {one_more}{repays}."
     if starting and desired.replicas > now.replicas:
         text += f" {_count(starting)} {'is' if starting == 1 else 'are'} starting, or down."
     return text

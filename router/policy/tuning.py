@@ -152,17 +152,18 @@ MIN_SCALING_PERIODS = 4
 SAMPLED_REQUESTS = 300
 # How long a new replica's speed takes to be learned, and its cache to fill.
 WARM_UP_S = 40.0
-# A change must save what a replica's start and warm-up cost, within this time.
-SCALING_PAYBACK_S = 3600.0
+# A change must save what a replica's start and warm-up cost, within this time, or within this many
+# times `startup_s` if that is longer.
+SCALING_PAYBACK_S, PAYBACK_STARTS = 3600.0, 4
 # The multiples of the advised number that are tried, besides its neighbours.
 SCALING_FACTORS = (0.5, 0.75, 0.9, 1.1, 1.25, 1.5, 2.0, 3.0)
-# A replica is added when it would have saved the price of its start, but never for less traffic
-# than this. It is removed when it has lost the price of this many starts.
+# A replica is added when it would have saved the price of its start, which takes at least this
+# long. It is removed when it has lost the price of this many starts.
 LONGEST_BURST_S, SCALE_DOWN_STARTS = 180.0, 2.0
 # For misses, and on a new gateway, a rise must be called for in each of the last so many minutes.
 RISE_MINUTES = 2
 # A trend is fitted to this many blocks, each longer than a conversation. Its slope counts only past
-# this many standard errors, and changes the traffic that is expected by at most this factor.
+# this many standard errors, and raises the traffic that is expected by at most this factor.
 TREND_BLOCKS, TREND_BLOCK_S, TREND_SIGMAS, MAX_GROWTH_FACTOR = 10, 240.0, 2.0, 1.5
 # One step down removes at most this much of a fleet. Misses call for at most this multiple of the
 # replicas that are serving, plus one.
@@ -185,7 +186,7 @@ MIN_CAPACITY_FACTOR, MAX_CAPACITY_FACTOR = 0.05, 3.0
 ABSORBED_LOAD_SHARE = 0.3
 # How far the policy sorts tight and loose budgets onto different engines.
 CLASSES_APART_SHARE = 0.4
-# This much of a fleet's recomputing does not grow with its size. It counts up to this much of it.
+# The part of recomputed prefill that is the same for any fleet, and its most, of the capacity.
 FIXED_RECOMPUTE_SHARE, MAX_RECOMPUTE_SHARE = 0.75, 0.33
 # The changes to its log that a fit tries, and the size that counts as much as the noise below.
 CAPACITY_FACTOR_STEPS = (0.0, -0.02, 0.02, -0.07, 0.07, -0.2, 0.2, -0.5, 0.5, -1.0, -1.7)

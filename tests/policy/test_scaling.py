@@ -151,14 +151,56 @@ def test_a_brief_slowdown_with_nowhere_to_spill_does_not_order_the_whole_fleet()
 
 @pytest.mark.parametrize(
     ("amount_at", "growth"),
-    [(lambda n: 100 + n, 1.17), (lambda n: 580 - n, 0.82), (lambda n: 100 + n // 24 % 2 * 90, 1)],
+    [(lambda n: 100 + n, 1.17), (lambda n: 580 - n, 1), (lambda n: 100 + n // 24 % 2 * 90, 1)],
     ids=["rising", "falling", "swinging"],
 )
-def test_only_a_steady_rise_or_fall_is_expected_to_go_on(amount_at, growth):
+def test_only_a_steady_rise_is_expected_to_go_on(amount_at, growth):
     trend = Trend()
     for number in range(240):
         trend.add(amount_at(number))
     assert trend.growth(600) == pytest.approx(growth, abs=0.01)
+
+
+def advice_on(engines_at, minutes, scale=CHEAP, replicas=1):
+    """The advice on a fixed fleet, whose engines each save $2 an hour when full."""
+    advisor = Advisor(scale)
+    for at_s in range(0, 60 * minutes, 10):
+        engine_s = 10 * engines_at(at_s)
+        spilled_usd = max(engine_s - 10 * replicas, 0) / 1800
+        by_limit = ([0.0] * 9 + [it] for it in (engine_s, engine_s / 1800))
+        advisor.add(
+            Period(*by_limit, spilled_usd=spilled_usd, paid_usd=spilled_usd), replicas, at_s
+        )
+        advisor.advise(at_s)
+    return advisor.advice
+
+
+def test_bursts_that_recur_buy_a_replica_that_pays_on_average():
+    def engines_at(at_s):
+        return 4 if at_s > 600 and at_s % 300 < 60 else 0.5
+
+    assert advice_on(engines_at, 25, replace(CHEAP, hourly_usd=0.2)).desired.replicas > 1
+
+
+def test_on_a_ramp_it_asks_for_a_replica_before_that_pays():
+    advice = advice_on(lambda at_s: 4 + at_s / 400, 40, replace(CHEAP, max=20), replicas=9)
+    assert advice.reason == "trend"
+    assert advice.desired.replicas > advice.best.replicas
+
+
+def test_after_a_step_down_it_keeps_what_the_new_load_needs():
+    advice = advice_on(lambda at_s: 8 if at_s < 1800 else 3.9, 55, replicas=8)
+    assert advice.desired.replicas == 4
+
+
+def test_it_comes_down_however_long_a_start_takes():
+    advice = advice_on(lambda _: 0.5, 140, replace(CHEAP, startup_s=3600), replicas=2)
+    assert advice.desired.replicas == 1
+
+
+def test_it_says_when_only_its_minimum_keeps_a_replica():
+    advice = advice_on(lambda _: 0.5, 10, scale := replace(CHEAP, min=3), replicas=3)
+    assert "but scale.min is 3." in explain("gpu", advice, scale)
 
 
 def test_it_goes_to_zero_when_the_api_is_cheaper_and_comes_back_with_the_load():

@@ -22,7 +22,7 @@ _WHOLE_WINDOW = slice(None)
 # misses     more are needed for requests that have nowhere to spill
 # spill      more would cost less than the spill that they would take
 # idle       fewer would save more than their spill would cost
-# trend      another number will be better by the time that the change has taken effect
+# trend      traffic is rising, so more will cost less by the time that they have started
 # cheapest   no other number saves enough to pay for the change
 # waiting    another number would be better, but has not been so for long enough
 # limit      `scale.min` or `scale.max` decides
@@ -68,17 +68,17 @@ class Advisor:
         self._window: deque[Observed] = deque(maxlen=_WINDOW_PERIODS)
         self._total = Period()
         self._spill, self._misses = Spill(), Misses()
-        # What could spill, and the multiple of it to expect once a change has taken effect.
+        # What could spill, and the multiple of it to expect once a new replica has started.
         self._trend, self._growth = Trend(), 1.0
         self._replicas = 0
         self._has_had_traffic = False
         # When the first traffic will have been learned from, and the latest replica be warm.
         self._learned_at = self._steady_at = inf
-        # By replica, counted from 1. For one that is not advised, what it would have saved since it
-        # last would not have paid. For one that is, what it has lost since it last did, below zero.
+        # The Nth replica's running net saving: at least 0 if it is not advised, at most 0 if it is.
         self._balances_usd: dict[int, float] = {}
         self._new_periods = 0
-        self._missing_since, self._shrank_at = inf, -inf
+        # Since when more replicas would have been better, and when the advice last came down.
+        self._too_few_since, self._shrank_at = inf, -inf
         # The load on each replica at which targets were last missed, and when.
         self._missed_load, self._missed_at = inf, -inf
 
@@ -106,7 +106,7 @@ class Advisor:
             self._has_had_traffic, self._learned_at = True, now + tuning.WARM_UP_S
             self._steady_at = self._learned_at
             self._window.clear()
-            self._trend = Trend()
+            self.advice, self._trend = None, Trend()
         if now >= self._learned_at or not self._has_had_traffic:
             self._window.append(
                 Observed(period, replicas, bool(replicas) and now >= self._steady_at)
@@ -127,25 +127,29 @@ class Advisor:
         like_now = (it for it in self._window if it.is_steady and it.replicas == self._replicas)
         if self._load and sum(it.period.missed for it in like_now) > 2 * self._allowed_misses:
             self._missed_load, self._missed_at = self._load / self._replicas, now
-        last = self._allowed(self.advice.desired.replicas if self.advice else self._replicas)
+        advised = self._allowed(self.advice.desired.replicas if self.advice else self._replicas)
         self._growth = self._trend.growth(self.scale.startup_s + tuning.SCALING_WINDOW_S)
-        self._update_balances(last, now)
-        best, soon_best = (self._best(last, _WHOLE_WINDOW, now, it) for it in (1, self._growth))
-        desired = self._outlook(self._next(last, soon_best.replicas, now))
-        reason = self._reason(present, desired, best, one_more)
+        self._update_balances(advised, now)
+        best, soon_best = (self._best(advised, _WHOLE_WINDOW, now, it) for it in (1, self._growth))
+        desired = self._outlook(self._next(advised, soon_best.replicas, now))
+        is_for_trend = max(present.replicas, best.replicas) < desired.replicas <= soon_best.replicas
+        reason = "trend" if is_for_trend else self._reason(present, desired, best, one_more)
         self.advice = Advice(present, desired, best, one_more, reason)
 
-    def _best(self, last: int, periods: slice, now: float, growth: float = 1) -> Outlook:
+    def _best(self, advised: int, periods: slice, now: float, growth: float = 1) -> Outlook:
         """Those that keep the targets come first. A change must pay for a start and a warm-up."""
-        change_usd = self._start_usd * 3600 / tuning.SCALING_PAYBACK_S
+        payback_s = max(tuning.SCALING_PAYBACK_S, tuning.PAYBACK_STARTS * self.scale.startup_s)
+        change_usd = self._start_usd * 3600 / payback_s
 
         def rank(it: Outlook) -> tuple[float, float]:
-            if it.replicas < last and self._is_risky(it, now):
+            if it.replicas < advised and self._is_risky(it, now):
                 return inf, inf
-            return max(it.miss_ratio, 1.0), it.usd_per_hour + abs(it.replicas - last) * change_usd
+            return max(it.miss_ratio, 1.0), it.usd_per_hour + abs(
+                it.replicas - advised
+            ) * change_usd
 
-        counts = {last + step for step in range(-2, 4)}
-        counts |= {round(last * factor) for factor in tuning.SCALING_FACTORS}
+        counts = {advised + step for step in range(-2, 4)}
+        counts |= {round(advised * factor) for factor in tuning.SCALING_FACTORS}
         allowed = sorted({self._allowed(count) for count in counts})
         return min((self._outlook(count, periods, growth) for count in allowed), key=rank)
 
@@ -155,68 +159,75 @@ class Advisor:
         too_few = self._load / self._missed_load / tuning.SAFE_LOAD_SHARE if missed_lately else -1
         return smaller.miss_ratio > tuning.SCALE_DOWN_MISS_RATIO or smaller.replicas <= too_few
 
-    def _update_balances(self, last: int, now: float) -> None:
+    def _update_balances(self, advised: int, now: float) -> None:
+        """Add what each replica would have saved in the new periods, less its price."""
         count, self._new_periods = min(self._new_periods, len(self._window)), 0
         if not count:
             return
+        # A replica that the targets need has no balance, so its loss starts again from 0.
         fewest = self._allowed(0)
         fewest += bisect_left(
-            range(fewest, last), True, key=lambda it: not self._is_risky(self._outlook(it), now)
+            range(fewest, advised), True, key=lambda it: not self._is_risky(self._outlook(it), now)
         )
-        most = self._allowed(round(max(tuning.SCALING_FACTORS) * (last + 1)))
-        latest = slice(-count, None)
+        most = self._allowed(round(max(tuning.SCALING_FACTORS) * (advised + 1)))
+        latest, seconds = slice(-count, None), count * tuning.SCALING_PERIOD_S
         outlooks = (self._outlook(it, latest, self._growth) for it in range(fewest, most + 1))
-        seconds, before, self._balances_usd = (
-            count * tuning.SCALING_PERIOD_S,
-            self._balances_usd,
-            {},
-        )
         most_saved_usd = self._start_usd * seconds / tuning.LONGEST_BURST_S
+        before, self._balances_usd = self._balances_usd, {}
         for fewer, it in pairwise(outlooks):
-            clip = min if it.replicas <= last else max
             saved_usd = min((fewer.usd_per_hour - it.usd_per_hour) * seconds / 3600, most_saved_usd)
-            balance_usd = clip(before.get(it.replicas, 0.0), 0.0) + saved_usd
-            self._balances_usd[it.replicas] = clip(balance_usd, 0.0)
+            # The first clip drops a balance from before the replica came or went.
+            clip = min if it.replicas <= advised else max
+            self._balances_usd[it.replicas] = clip(
+                clip(before.get(it.replicas, 0), 0) + saved_usd, 0
+            )
 
-    def _next(self, last: int, best: int, now: float) -> int:
+    def _next(self, advised: int, best: int, now: float) -> int:
         """A replica comes or goes once not changing has cost about as much as changing would.
 
         So a large gain is taken within minutes, a small one slowly, and a brief one not at all.
         """
-        if self._outlook(last).miss_ratio > 1:
-            self._missing_since = min(self._missing_since, now)
-            return max(last, self._needed_for_misses(last, best, now))
-        self._missing_since, count, balances = inf, last, self._balances_usd
-        if best > last and not self.has_full_window:
-            return max(last, min(best, self._wanted_in_each_minute(last, now)))
-        while count < best and balances.get(count + 1, 0.0) > self._start_usd:
-            count += 1
-        if best < last and now >= self._shrank_at + tuning.SCALING_WINDOW_S:
-            # Far from the fleet that was seen the model is least sure, so it comes down in steps.
-            fewest = max(best, last - ceil(tuning.MAX_SCALE_DOWN_SHARE * last))
-            most_lost_usd = tuning.SCALE_DOWN_STARTS * self._start_usd
-            while count > fewest and -balances.get(count, 0.0) > most_lost_usd:
-                count, self._shrank_at = count - 1, now
+        self._too_few_since = min(self._too_few_since, now) if best > advised else inf
+        if best == advised:
+            return advised
+        if best < advised:
+            return self._fewer(advised, best, now)
+        if (count := max(advised, self._more(advised, best, now))) > advised:
+            self._too_few_since = inf
         return count
 
-    def _needed_for_misses(self, last: int, best: int, now: float) -> int:
-        # One burst would have left the window by now.
-        has_lasted = now - self._missing_since > 2 * tuning.SCALING_WINDOW_S
-        count = best if has_lasted else min(best, self._wanted_in_each_minute(last, now))
-        if not last:
+    def _more(self, advised: int, best: int, now: float) -> int:
+        count, is_missing = advised, self._outlook(advised).miss_ratio > 1
+        if now - self._too_few_since > 2 * tuning.SCALING_WINDOW_S:
+            count = best  # One burst would have left the window by now, so these recur.
+        elif is_missing or not self.has_full_window:
+            count = min(best, self._wanted_in_each_minute(advised, now))
+        else:
+            while count < best and self._balances_usd.get(count + 1, 0) > self._start_usd:
+                count += 1
+        if not (is_missing and advised):
             return count
         # Misses are bought off at any price, so a fault must not be able to order a fleet.
         latest = [it.period for it in self._window][-_MINUTE_PERIODS:]
-        still_misses = sum(it.missed + it.queued_stuck for it in latest) > 1
-        return (
-            min(count, tuning.MAX_SCALE_UP_FACTOR * (self._replicas + 1)) if still_misses else last
-        )
+        if sum(it.missed + it.queued_stuck for it in latest) <= 1:
+            return advised
+        return min(count, tuning.MAX_SCALE_UP_FACTOR * (self._replicas + 1))
 
-    def _wanted_in_each_minute(self, last: int, now: float) -> int:
+    def _fewer(self, advised: int, best: int, now: float) -> int:
+        """Far from the fleet that was seen the model is least sure, so it comes down in steps."""
+        if now < self._shrank_at + tuning.SCALING_WINDOW_S:
+            return advised
+        count, fewest = advised, max(best, advised - ceil(tuning.MAX_SCALE_DOWN_SHARE * advised))
+        most_lost_usd = tuning.SCALE_DOWN_STARTS * self._start_usd
+        while count > fewest and -self._balances_usd.get(count, 0) > most_lost_usd:
+            count, self._shrank_at = count - 1, now
+        return count
+
+    def _wanted_in_each_minute(self, advised: int, now: float) -> int:
         """A burst is over before a replica has started, so a rise must hold for some minutes."""
         ends = range(len(self._window), tuning.MIN_SCALING_PERIODS - 1, -_MINUTE_PERIODS)
         slices = (slice(max(end - _MINUTE_PERIODS, 0), end) for end in ends[: tuning.RISE_MINUTES])
-        return min(self._best(last, periods, now).replicas for periods in slices)
+        return min(self._best(advised, periods, now).replicas for periods in slices)
 
     def _outlook(self, replicas: int, periods: slice = _WHOLE_WINDOW, growth: float = 1) -> Outlook:
         total, count = self._total, len(range(len(self._window))[periods])
@@ -255,11 +266,15 @@ class Advisor:
             return "misses"
         if change and desired.usd_per_hour < present.usd_per_hour:
             return "spill" if change > 0 else "idle"
-        if change * (self._growth - 1) > 0:
-            return "trend"
         if change or best.replicas != desired.replicas:
             return "waiting"
-        return "limit" if wants_more and desired.replicas == self.scale.max else "cheapest"
+        if wants_more:
+            return "limit" if desired.replicas == self.scale.max else "cheapest"
+        if not 1 < desired.replicas <= self.scale.min:
+            return "cheapest"
+        fewer = self._outlook(desired.replicas - 1)
+        wants_fewer = fewer.miss_ratio <= 1 and fewer.usd_per_hour < present.usd_per_hour
+        return "limit" if wants_fewer else "cheapest"
 
     def _allowed(self, replicas: int) -> int:
         least = self.scale.min if self.has_seen_replica else max(self.scale.min, 1)

@@ -104,11 +104,11 @@ class Overflow(ABC):
 
 
 class Spill(Overflow):
-    """Dollars. A price is a mean, so this allows for more of what engines do than `Misses`."""
+    """Dollars paid to a dearer backend. `Misses` errs on the safe side; this aims to be exact."""
 
     def __init__(self) -> None:
         super().__init__(tuning.SPILL_NOISE, tuning.SPILL_CAPACITY_FACTOR)
-        # In engines. A full fleet of any size recomputes about as much, so a new replica adds none.
+        # Prefill of evicted or moved prompts, in engines. It hardly grows with the fleet's size.
         self._recompute_load = 0.0
 
     def _at_stake(self, period: Period) -> list[float]:
@@ -120,7 +120,7 @@ class Spill(Overflow):
     def _read(self, window: Sequence[Observed], total: Period) -> None:
         super()._read(window, total)
         self._recompute_load = total.recompute_s / len(window) / tuning.SCALING_PERIOD_S
-        # The policy protects the requests that run, so loose ones stop where most others do.
+        # The policy keeps an engine within the limits of what runs on it: here, the median limit.
         shares = accumulate(load_share for _, load_share, _ in self._by_limit)
         top = next(it[0] for it, share in zip(self._by_limit, shares, strict=True) if share >= 0.5)
         self._by_limit = [(min(limit, top), load, stake) for limit, load, stake in self._by_limit]
@@ -159,7 +159,7 @@ class Misses(Overflow):
         return period.missed + period.queued_stuck
 
     def _believed(self, observed_share: float, modelled_share: float) -> float:
-        """A queue makes far more requests late than it lacks room for, so many say no more."""
+        """One queue makes many requests late, so a high share of misses overstates the overload."""
         if observed_share < tuning.MAX_FITTED_MISS_SHARE / 2:
             return observed_share
         return max(modelled_share, min(observed_share, tuning.MAX_FITTED_MISS_SHARE))

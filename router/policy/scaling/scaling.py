@@ -30,8 +30,8 @@ class _BackendReport(msgspec.Struct):
 class _ScalingReport(msgspec.Struct):
     # It counts the periods. A report is repeated until the next one ends.
     number: int
-    # The lowest leads: one that has advice, then one that has measured a whole window, then by lot.
-    rank: tuple[bool, bool, float]
+    # The lowest leads: one that has advice, a whole window, an hour's memory, and then by lot.
+    rank: tuple[bool, bool, bool, float]
     backends: dict[str, _BackendReport]
 
 
@@ -40,7 +40,7 @@ class Scaling:
         self._endpoints, self._rng = endpoints, rng
         self._backends: dict[str, HourlyBackend] = {}
         self._period_ends_at = -inf
-        self._report = _ScalingReport(0, (True, True, rng.random()), {})
+        self._report = _ScalingReport(0, (True, True, True, rng.random()), {})
         self._exported: dict[str, Any] = {}
         self._peers: dict[str, _ScalingReport] = {}
         # Under heavy traffic only a sample is counted, each for `_weight` requests.
@@ -156,7 +156,8 @@ class Scaling:
         report.number += 1
         has_advice = any(it.advice for it in advisors.values())
         has_window = any(it.has_full_window for it in advisors.values())
-        report.rank = not has_advice, not has_window, report.rank[-1]
+        is_new = report.number * tuning.SCALING_PERIOD_S < tuning.SCALING_PAYBACK_S
+        report.rank = not has_advice, not has_window, is_new, report.rank[-1]
         if (leader := self._leader_among(self._peers)) is not report:
             self._follow(leader)
         report.backends = {

@@ -1,4 +1,7 @@
-"""Whether a backend's traffic is rising or falling by more than chance would make it."""
+"""Whether a backend's traffic is rising by more than chance would make it.
+
+A fall is not extrapolated: a step down looks like one, and a replica can be stopped at once.
+"""
 
 from collections import deque
 from statistics import linear_regression, variance
@@ -23,10 +26,10 @@ class Trend:
         if (count := len(blocks)) < tuning.TREND_BLOCKS / 2:
             return 1.0
         slope, intercept = linear_regression(range(count), blocks)
-        if not slope or (level := intercept + slope * count) <= 0:
+        if slope <= 0:
             return 1.0
         scatter = variance(block - slope * number for number, block in enumerate(blocks))
         slope_variance = scatter / (count - 2) / variance(range(count))
         believed_share = max(1 - tuning.TREND_SIGMAS**2 * slope_variance / slope**2, 0.0)
-        growth = 1 + believed_share * slope * ahead_s / tuning.TREND_BLOCK_S / level
-        return min(max(growth, 1 / tuning.MAX_GROWTH_FACTOR), tuning.MAX_GROWTH_FACTOR)
+        rise = believed_share * slope * ahead_s / tuning.TREND_BLOCK_S
+        return min(1 + rise / (intercept + slope * count), tuning.MAX_GROWTH_FACTOR)
