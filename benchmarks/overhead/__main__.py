@@ -2,17 +2,22 @@
 
 import argparse
 import gc
-import resource
 import sys
 from collections import defaultdict
 from statistics import median
 
 import uvloop
 
-from benchmarks.overhead.gateways import install, started
+from benchmarks.overhead.gateways import (
+    LAST_RELEASE,
+    install,
+    raise_file_limit,
+    started,
+    three_digits,
+)
 from benchmarks.overhead.scenarios import SCENARIOS, warm_up
 
-GATEWAYS = ("direct", "latency-router", "vllm-router", "litellm")
+GATEWAYS = ("direct", "latency-router", LAST_RELEASE, "vllm-router", "litellm")
 ROWS = {
     "request_us": "CPU per unstreamed request, µs",
     "requests_per_s": "Unstreamed requests a second",
@@ -84,13 +89,7 @@ def print_table(results):
     for key, label in ROWS.items():
         values = [figures.get(key) for figures in results.values()]
         if any(values):
-            print(f"| {label} |", " | ".join(map(_three_digits, values)), "|")
-
-
-def _three_digits(value):
-    if value is None:
-        return ""
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+            print(f"| {label} |", " | ".join(map(three_digits, values)), "|")
 
 
 def main():
@@ -101,8 +100,7 @@ def main():
     options = parser.parse_args()
     for name in options.gateways:
         install(name)
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65_536), hard))
+    raise_file_limit()
     # The caller's own pauses would be charged to the gateway.
     gc.disable()
     print_table(uvloop.run(run(options)))

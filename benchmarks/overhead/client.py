@@ -18,13 +18,13 @@ class WrongAnswer(Exception):
 
 
 class Client:
-    def __init__(self, url, tokens, prompt_bytes=1000, gap_ms=None, headers=None):
+    def __init__(self, url, tokens, prompt_bytes=1000, gap_ms=None, headers=None, model="chat"):
         """With `gap_ms`, answers are streamed at that pace."""
         prompt = (_PROSE * (prompt_bytes // len(_PROSE) + 1))[:prompt_bytes]
         if gap_ms is not None:
             prompt = f"gap-{gap_ms} {prompt}"
         # No two prompts begin alike.
-        body = {"model": "chat", "messages": [{"role": "user", "content": f"%d. {prompt}"}]}
+        body = {"model": model, "messages": [{"role": "user", "content": f"%d. {prompt}"}]}
         body["max_tokens"] = self._tokens = tokens
         body["stream"] = gap_ms is not None
         self._before, self._after = json.dumps(body).encode().split(b"%d")

@@ -3,11 +3,13 @@
 import asyncio
 import json
 import os
+import resource
 import socket
 import subprocess
 import sys
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import monotonic
@@ -19,6 +21,7 @@ from backends.http import Pool
 from benchmarks.overhead.upstream import MODEL
 
 KEY = "sk-bench-0123456789abcdef"
+LAST_RELEASE = "947a167"
 _PEERS = {"vllm-router": "vllm-router==0.1.17", "litellm": "litellm[proxy]==1.108.22"}
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "latency-router-bench"
 
@@ -28,6 +31,7 @@ class Running:
     url: str
     process: psutil.Process
     start_s: float
+    log_path: Path
 
     def cpu_s(self):
         return sum(sum(process.cpu_times()[:2]) for process in self._family())
@@ -45,6 +49,11 @@ def install(name):
         code = "import groq, httpcore, router.cli, router.cli.banner, router.cli.process"
         subprocess.run([sys.executable, "-c", code], check=True)
     home = _CACHE / name
+    if name == LAST_RELEASE and not home.exists():
+        clone = ["git", "clone", "--quiet", "--no-checkout", Path(__file__).parents[2], home]
+        subprocess.run(clone, check=True)
+        subprocess.run(["git", "-C", home, "checkout", "--quiet", name], check=True)
+        subprocess.run([sys.executable, "-m", "compileall", "-q", home], check=True)
     if name in _PEERS and not (home / "bin" / name).exists():
         uv = [sys.executable, "-m", "uv", "--quiet"]
         subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, home], check=True)
@@ -53,24 +62,28 @@ def install(name):
 
 
 @asynccontextmanager
-async def started(name, upstream_url=None, patch=""):
-    """`patch` is Python that changes latency-router before it starts."""
+async def started(name, upstream_url=None, patch="", config=None, state_home=None):
+    """For latency-router, `patch` is Python to run first, and `config` has sections to replace."""
     port = _free_port()
     command, ready_path = _LAUNCHERS[name]
+    command = partial(command, sections=config) if config else command
     with TemporaryDirectory() as home, open(f"{home}/log", "w+") as log:
         arguments = [str(part) for part in command(port, upstream_url, Path(home))]
         if patch:
-            arguments[:1] = sys.executable, "-c", f"{patch}\nfrom router.cli import main; main()"
-        variables = {"XDG_STATE_HOME": home, "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
-        started_at = monotonic()
-        process = psutil.Popen(arguments, env=os.environ | variables, stdout=log, stderr=log)
+            arguments[1:3] = "-c", f"{patch}\nfrom router.cli import main; main()"
+        variables = {"XDG_STATE_HOME": state_home or home, "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+        # `python -m` takes its code from the working directory.
+        folder, started_at = _CACHE / name if name == LAST_RELEASE else None, monotonic()
+        process = psutil.Popen(
+            arguments, cwd=folder, env=os.environ | variables, stdout=log, stderr=log
+        )
         try:
             url = f"http://127.0.0.1:{port}"
             while not await _answers(url, ready_path):
                 if process.poll() is not None or monotonic() - started_at > 300:
                     raise SystemExit(f"{name} did not start:\n{Path(log.name).read_text()}")
                 await asyncio.sleep(0.01)
-            yield Running(url, process, monotonic() - started_at)
+            yield Running(url, process, monotonic() - started_at, Path(log.name))
         finally:
             if process.poll() is None:
                 for member in [*process.children(recursive=True), process]:
@@ -78,11 +91,22 @@ async def started(name, upstream_url=None, patch=""):
             process.wait()
 
 
+def raise_file_limit():
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 65_536), hard))
+
+
+def three_digits(value):
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def _direct(port, upstream_url, home):
     return [sys.executable, "-m", "benchmarks.overhead.upstream", port]
 
 
-def _latency_router(port, upstream_url, home):
+def _latency_router(port, upstream_url, home, sections=()):
     common = {"url": f"{upstream_url}/v1", "model": MODEL}
     metered = {**common, "api_key": "upstream-key"}
     config = {
@@ -94,9 +118,9 @@ def _latency_router(port, upstream_url, home):
         "models": {"chat": {"backends": ["gpu", "tpu", "groq"]}},
         "keys": {"bench": {"key": KEY}, "ops": {"key": f"{KEY}-ops", "admin": True}},
     }
-    (home / "config.yaml").write_text(json.dumps(config))
-    program = Path(sys.executable).with_name("latency-router")
-    return [program, "serve", "--config", home / "config.yaml", "--port", port]
+    (home / "config.yaml").write_text(json.dumps(config | dict(sections)))
+    program = sys.executable, "-m", "router"
+    return [*program, "serve", "--config", home / "config.yaml", "--port", port]
 
 
 def _vllm_router(port, upstream_url, home):
@@ -124,6 +148,7 @@ def _litellm(port, upstream_url, home):
 _LAUNCHERS = {
     "direct": (_direct, "/health"),
     "latency-router": (_latency_router, "/ready"),
+    LAST_RELEASE: (_latency_router, "/ready"),
     "vllm-router": (_vllm_router, "/health"),
     "litellm": (_litellm, "/health/readiness"),
 }

@@ -1,7 +1,7 @@
 """An upstream that costs almost nothing and keeps a fixed pace, in vLLM's wire format.
 
 A request sets the answer's length with `max_tokens`, and the time between tokens in its prompt.
-Each streamed token is the time at which it was sent.
+Each streamed token is the time at which it was sent. Under `/engine-N` it also has gauges.
 """
 
 import asyncio
@@ -28,6 +28,15 @@ _WHOLE = _HEAD + (
     b'"content":"%b"},"logprobs":null,"finish_reason":"length"}],%b}'
 )
 _MODELS = json.dumps({"object": "list", "data": [{"id": MODEL, "max_model_len": 262_144}]})
+# An idle engine. As in vLLM's 50 kB, nearly all of it is histograms.
+_LABELS = b'engine="0",model_name="%b"' % MODEL.encode()
+_METRICS = b"".join(
+    b"vllm:%b{%b} 0.0\n" % (name, _LABELS)
+    for name in (b"num_requests_running", b"num_requests_waiting", b"kv_cache_usage_perc")
+) + b"".join(
+    b'vllm:request_decode_time_seconds_bucket{%b,le="%d.0"} 0.0\n' % (_LABELS, bound)
+    for bound in range(560)
+)
 
 
 class Connection(asyncio.Protocol):
@@ -49,6 +58,8 @@ class Connection(asyncio.Protocol):
             self.answer(b"".join(self.pieces))
         elif self.path.endswith(b"/models"):
             self.reply(_MODELS.encode())
+        elif self.path.startswith(b"/engine-") and self.path.endswith(b"/metrics"):
+            self.reply(_METRICS)
         else:
             self.reply(b"{}", 200 if self.path == b"/health" else 404)
 

@@ -1,0 +1,1 @@
+"""What the gateway costs with large fleets, prompts, queues and ledgers."""
