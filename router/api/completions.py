@@ -207,4 +207,4 @@ class TokenCountRoute(CompletionRoute):
     """Answers with the policy's estimate of the prompt, and sends nothing upstream."""
 
     async def _answer(self, exchange: Exchange, reply: ApiReply) -> None:
-        await reply.json({"input_tokens": exchange.preview().request.input_tokens})
+        await reply.json({"input_tokens": exchange.count_input_tokens()})

@@ -87,6 +87,9 @@ class Exchange:
         fallback = self.preview()
         return fallback if fallback.action in ("send", "hold") else refusal
 
+    def count_input_tokens(self) -> int:
+        return self._services.scheduler.policy.count_input_tokens(self._request)
+
     async def changes_for(self, decision: Decision) -> list[str]:
         """What would be changed in the request for the endpoint that a preview chose."""
         if not (chosen := decision.chosen):

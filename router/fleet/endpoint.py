@@ -23,6 +23,8 @@ from router.record import EndpointState, EndpointStatus, Slowdown
 log = logging.getLogger(__name__)
 
 _LOAD_INTERVAL_S = 0.5
+# In a large fleet, idle engines are read less often: this many a second, up to the longest interval.
+_IDLE_READS_PER_S, _MAX_IDLE_LOAD_INTERVAL_S = 150, 3.0
 # A model, its adapters or its price can change under a running gateway, and /metrics can appear.
 _LIST_INTERVAL_S, _HOSTED_LIST_INTERVAL_S, _MIN_LIST_INTERVAL_S = 5.0, 60.0, 0.1
 _FIRST_RETRY_S, _MAX_RETRY_S = 0.25, 5.0
@@ -346,8 +348,15 @@ class Endpoint:
                     self._poll_answered_at = monotonic()
                 self._policy.observe_load(self.name, self._load, monotonic())
             with suppress(TimeoutError):
-                async with asyncio.timeout(_LOAD_INTERVAL_S if has_gauges else until - now):
+                async with asyncio.timeout(self._load_interval_s if has_gauges else until - now):
                     await self._list_now.wait()
+
+    @property
+    def _load_interval_s(self) -> float:
+        if self.health.flights or not self._load or self._load.running or self._load.waiting:
+            return _LOAD_INTERVAL_S
+        idle_s = self._policy.endpoint_count / _IDLE_READS_PER_S
+        return min(max(idle_s, _LOAD_INTERVAL_S), _MAX_IDLE_LOAD_INTERVAL_S)
 
     def _note_sleep(self, asleep: bool) -> None:
         if asleep and not self.health.asleep:

@@ -87,6 +87,12 @@ def undiscovered(request: Request) -> list[Candidate]:
     return candidates
 
 
+def context_needed(request: Request, spec: EndpointSpec) -> float:
+    limit = None if spec.clamps_max_tokens else request.max_tokens
+    answer_tokens = limit or min(request.output_tokens, tuning.SHORT_ANSWER_TOKENS)
+    return tuning.CONTEXT_MARGIN_FACTOR * request.input_tokens / request.prompts + answer_tokens
+
+
 def refusal_for(rejected: Iterable[Candidate]) -> Action:
     """How to refuse a request that the filter has left with no endpoint."""
     may_return = any(candidate.verdict in ("unhealthy", "down") for candidate in rejected)
@@ -131,16 +137,13 @@ def _why_over_max_cost(request: Request, spec: EndpointSpec, limit_usd: float) -
 def _filter_by_context(
     request: Request, endpoints: list[EndpointModel]
 ) -> tuple[list[EndpointModel], list[Candidate]]:
-    prompt_tokens = tuning.CONTEXT_MARGIN_FACTOR * request.input_tokens / request.prompts
-    short_answer = min(request.output_tokens, tuning.SHORT_ANSWER_TOKENS)
     # The prompt's size is an estimate, so the longest context is tried even if it seems too short.
     longest = max([endpoint.spec.context_tokens or inf for endpoint in endpoints], default=0)
     large, too_small = [], []
     for endpoint in endpoints:
         spec = endpoint.spec
-        limit = None if spec.clamps_max_tokens else request.max_tokens
-        needed, context = prompt_tokens + (limit or short_answer), spec.context_tokens or inf
-        if context >= needed or context == longest:
+        context = spec.context_tokens or inf
+        if context == longest or context >= (needed := context_needed(request, spec)):
             large.append(endpoint)
         else:
             detail = f"needs about {needed:.0f} tokens of context and has {context}"

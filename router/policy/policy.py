@@ -28,6 +28,7 @@ from router.policy.queue import Queue, overdue_at
 from router.policy.scaling.advisor import Advice, Scale
 from router.policy.scaling.scaling import Scaling
 from router.policy.score import Option, Ranking
+from router.policy.shortlist import Shortlist
 from router.policy.types import (
     Candidate,
     Decision,
@@ -52,6 +53,7 @@ class Policy:
         self._endpoints: dict[str, EndpointModel] = {}
         # Where each open flight is. That endpoint may have been removed since.
         self._flights: dict[Flight, EndpointModel] = {}
+        self._shortlist = Shortlist(self._endpoints, rng)
         self._queue = Queue()
         self._hedger = Hedger()
         self._lengths = LengthModel()
@@ -77,9 +79,13 @@ class Policy:
         return self._place(request, now)
 
     def preview(self, request: Request, now: float) -> Decision:
-        """What `route` would decide. It opens no flight and learns nothing."""
+        """What `route` would decide, if it scored every endpoint. It learns nothing."""
         self._estimate(request, now, will_run=False)
         return self._decide(request, now, score_all=True)[0]
+
+    def count_input_tokens(self, request: Request) -> int:
+        self._lengths.estimate(request)
+        return request.input_tokens
 
     def next_poll_at(self) -> float | None:
         """When `poll` next has work. Read it again after `route`, `finish` and `poll`."""
@@ -103,7 +109,10 @@ class Policy:
         """Filter, score, then send, hold or refuse. Nothing changes until `_place` acts on it."""
         request.over_share = self._demand.is_over_share(request, self.settings, now)
         request.miss_penalty = self._miss_penalties.of(request)
-        ranking, rejected = self._rank(request, now, score_all)
+        shortlist = None if score_all else self._shortlist.draw(request, now)
+        endpoints = shortlist or self._shortlist.all_for(request)
+        ranking, rejected = self._rank(request, endpoints, now, score_all)
+        ranking.is_shortlist = bool(shortlist)
         options, candidates = ranking.options, ranking.candidates + rejected
         if not options:
             refusal = refusal_for(rejected)
@@ -130,14 +139,9 @@ class Policy:
         return decision, ranking, chosen
 
     def _rank(
-        self, request: Request, now: float, score_all: bool, besides: EndpointModel | None = None
+        self, request: Request, endpoints: list[EndpointModel], now: float, score_all: bool
     ) -> tuple[Ranking, list[Candidate]]:
         """The endpoints that pass the filter, scored, and those that do not."""
-        endpoints = [
-            endpoint
-            for endpoint in self._endpoints.values()
-            if endpoint.spec.backend in request.backends and endpoint is not besides
-        ]
         eligible, rejected = filter_endpoints(request, endpoints, now)
         conversations, typical_usd = self._conversations[request.model], self._typical_usd
         ranking = score.rank(request, eligible, conversations, typical_usd, now, score_all)
@@ -172,7 +176,7 @@ class Policy:
             decision.flight = self._open_flight(request, chosen, now, decision.reason == "probe")
             self._note_admission(decision.flight, chosen, ranking, now)
         elif decision.action == "hold":
-            self._queue.add(decision, ranking.options, self.settings, now)
+            self._queue.add(decision, ranking, self.settings, now)
         elif decision.action == "unreachable":
             for option in ranking.options:
                 option.endpoint.skipped += 1
@@ -180,7 +184,9 @@ class Policy:
 
     def _hedge(self, flight: Flight, now: float) -> Decision | None:
         request, endpoint = flight.request, self._flights[flight]
-        ranking, rejected = self._rank(request, now, score_all=True, besides=endpoint)
+        endpoints = self._shortlist.draw(request, now) or self._shortlist.all_for(request)
+        others = [it for it in endpoints if it is not endpoint]
+        ranking, rejected = self._rank(request, others, now, score_all=True)
         if not ranking.options or (backup := ranking.options[0]).blocked:
             self._hedger.check_again(flight, now)
             return None
@@ -261,7 +267,7 @@ class Policy:
             if usage:
                 self._lengths.learn(flight.request, usage)
                 self._scaling.note_answer(flight, endpoint, usage)
-        self._queue.wake(now)
+        self._queue.wake(flight.endpoint.backend, now)
 
     def close(self, request: Request, met: bool | None) -> None:
         """End a request, after its flights. `met` is `None` if routing did not decide that."""
@@ -275,6 +281,7 @@ class Policy:
 
     def add(self, spec: EndpointSpec, health: HealthView) -> None:
         """Add an endpoint, or update the one of that name and keep what is known of it."""
+        self._shortlist.reset()
         # One that was removed and comes back still has its open flights.
         known = self._endpoints.get(spec.name) or next(
             (it for it in self._flights.values() if it.spec.name == spec.name), None
@@ -294,6 +301,7 @@ class Policy:
     def remove(self, name: str) -> None:
         """Stop choosing an endpoint. Its open flights can still be advanced and finished."""
         if endpoint := self._endpoints.pop(name, None):
+            self._shortlist.reset()
             del endpoint.shares.healths[name]
             self._save(endpoint)
 
@@ -301,6 +309,10 @@ class Policy:
         """Take a reading of the engine's own gauges."""
         if endpoint := self._endpoints.get(name):
             endpoint.observe_load(load, now)
+
+    @property
+    def endpoint_count(self) -> int:
+        return len(self._endpoints)
 
     def speed_of(self, name: str) -> SpeedModel | None:
         """What has been learned of an endpoint's speed, for reading only."""

@@ -15,7 +15,7 @@ weight loses its newest.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 from itertools import count
@@ -33,6 +33,7 @@ _Entry = tuple[float, int, Request]
 
 @dataclass(slots=True)
 class _Lane:
+    backends: Sequence[str]
     entries: list[_Entry] = field(default_factory=list)
     size: int = 0
     due_at: float = inf
@@ -109,8 +110,8 @@ class Queue:
             return _overloaded(request, options)
         return None
 
-    def add(self, hold: Decision, options: list[Option], settings: Settings, now: float) -> None:
-        request, budget = hold.request, hold.request.budget
+    def add(self, hold: Decision, ranking: Ranking, settings: Settings, now: float) -> None:
+        request, budget, options = hold.request, hold.request.budget, ranking.options
         backlog = self._backlogs[request.model]
         if not request.was_held and backlog.size >= settings.max_queue:
             self._displace(backlog.by_team[backlog.longest(settings)], now)
@@ -121,7 +122,11 @@ class Queue:
             for option in options:
                 if option.candidate.verdict == "no_quota":
                     option.endpoint.quota.reserve_for(request, now)
-        endpoints = frozenset(option.endpoint for option in options)
+        endpoints: Hashable = frozenset(option.endpoint for option in options)
+        if ranking.is_shortlist:
+            # It differs each time, so what rules endpoints out stands in for it.
+            only, ignore = request.constraints.only, request.constraints.ignore
+            endpoints = request.model, frozenset(request.ruled_out), only, ignore
         team = request.team if request.over_share else None
         lane = (endpoints, team, budget.class_name, budget.on_miss, hold.reason, request.late)
         needs_room = any(
@@ -137,7 +142,7 @@ class Queue:
         self, request: Request, key: Hashable, until: float, needs_room: bool, now: float
     ) -> None:
         """The request should leave by `until`. A time in the past only sets its place in line."""
-        lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane())
+        lane = self._lanes.get(key) or self._lanes.setdefault(key, _Lane(request.backends))
         ticket = next(self._tickets)
         backlog = self._backlogs[request.model]
         backlog.by_team.setdefault(request.team, {})[request] = None
@@ -172,10 +177,10 @@ class Queue:
             lane.entries = [entry for entry in lane.entries if self._is_live(entry)]
             heapify(lane.entries)
 
-    def wake(self, now: float) -> None:
-        """An attempt has ended, so lanes that need room are due now."""
+    def wake(self, backend: str, now: float) -> None:
+        """An attempt has ended there, so its lanes that need room are due now."""
         for lane in self._lanes.values():
-            if lane.needs_room:
+            if lane.needs_room and backend in lane.backends:
                 lane.due_at = self.due_at = min(now, self.due_at)
 
     def pop_due(self, now: float, turn_of: Callable[[Request, float], float]) -> Iterator[Request]:

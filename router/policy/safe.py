@@ -54,6 +54,10 @@ class SafePolicy(Policy):
     def preview(self, request: Request, now: float) -> Decision:
         return self._guard(super().preview, request, now) or self._plain_rule(request, now)
 
+    def count_input_tokens(self, request: Request) -> int:
+        tokens = self._guard(super().count_input_tokens, request)
+        return tokens or request.prompt_bytes // BYTES_PER_TOKEN
+
     def next_poll_at(self) -> float | None:
         due_at = self._guard(super().next_poll_at)
         return due_at if self._reroute_at is None else min(self._reroute_at, due_at or inf)

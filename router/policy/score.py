@@ -54,6 +54,8 @@ class Ranking:
     unit_usd: float = 1.0
     # When the first endpoint is back that the filter has removed for now, and is clearly cheaper.
     cheaper_back_at: float = inf
+    # Only some of a large fleet were looked at.
+    is_shortlist: bool = False
 
     @property
     def has_choice(self) -> bool:

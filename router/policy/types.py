@@ -67,6 +67,10 @@ class EndpointSpec:
     # A token limit that it cannot allow is lowered, and does not rule it out.
     clamps_max_tokens: bool = False
 
+    def __hash__(self) -> int:
+        # Hashing every field takes ten times as long, for each endpoint after each failure.
+        return hash(self.name)
+
     @property
     def is_owned(self) -> bool:
         """Whether it is the operator's own engine, of limited size, and not a provider's API."""
@@ -169,6 +173,8 @@ class Request:
     flights: list["Flight"] = field(default_factory=list)
     # More turns are likely to follow it.
     in_conversation: bool = False
+    # The endpoint that was last sent the longest known prefix of its prompt.
+    warm_endpoint: str = ""
     # The endpoint that served the turn before it, if it continues a conversation.
     last_endpoint: str | None = None
     last_prompt_bytes: int = 0
@@ -189,7 +195,7 @@ class Request:
         """Start again with a fallback model. What was recognised of the prompt no longer holds."""
         self.model, self.backends, self.prefix_blocks = model, backends, blocks
         self.input_tokens = self.last_prompt_bytes = self.repeated_bytes = 0
-        self.last_endpoint, self.retry_at = None, {}
+        self.warm_endpoint, self.last_endpoint, self.retry_at = "", None, {}
 
     def most_output_tokens(self, spec: EndpointSpec) -> float:
         """Over all its choices, on this endpoint. `inf` if no limit is known."""

@@ -15,6 +15,8 @@ Json = dict[str, Any]
 
 # As nginx logs it: the caller left before it was sent a status.
 _HUNG_UP = 499
+# So that a log line has a bounded size. The best endpoints come first.
+_MAX_VERDICTS = 32
 
 
 def ms(seconds: float | None) -> float | None:
@@ -49,6 +51,7 @@ def describe_request(record: RequestRecord) -> Json:
     attempt = record.first_delivered
     answered = record.error_code is None and record.result != "cancelled"
     reason = attempt.reason_given if attempt else record.reason
+    candidates = (attempt or record).candidates
     return {
         "request_id": record.request_id,
         "trace_id": record.traceparent and record.traceparent[3:35],
@@ -63,7 +66,7 @@ def describe_request(record: RequestRecord) -> Json:
         "budget": describe_budget(record.budget),
         "backend": record.backend or None,
         "reason": reason or None,
-        "verdicts": {it.endpoint: it.verdict for it in (attempt or record).candidates},
+        "verdicts": {it.endpoint: it.verdict for it in candidates[:_MAX_VERDICTS]},
         "moved_from": describe_move(record.moved_from),
         "result": record.result,
         "status": _HUNG_UP if record.result == "cancelled" and not attempt else record.status,

@@ -55,6 +55,7 @@ class Conversations:
         if matched:
             block = blocks[matched - 1]
             last = new.get(block) or old[block]
+            request.warm_endpoint = last.endpoint
             # A first turn is known by its system prompt, which other conversations have used.
             request.in_conversation = request.has_history or last.has_history
             continues = matched >= tuning.SAME_CONVERSATION_SHARE * last.blocks
