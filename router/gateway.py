@@ -20,9 +20,7 @@ from router.fleet.fleet import Fleet
 from router.policy.safe import SafePolicy
 from router.state import learned
 from router.state.accounts import Accounts
-from router.state.metrics import StateMetrics
 from router.telemetry import Telemetry
-from router.telemetry.metrics import ScalingCollector, ShareCollector
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +46,9 @@ class Gateway:
         self.accounts = Accounts(
             config, state_directory, self.policy, prices=lambda: self.telemetry.endpoints.prices
         )
-        self.telemetry = Telemetry(config, self.fleet.statuses, self.fleet.models)
-        self.telemetry.register(StateMetrics(self.accounts))
-        self.telemetry.register(ShareCollector(self.policy))
-        self.telemetry.register(ScalingCollector(self.policy))
+        self.telemetry = Telemetry(
+            config, self.fleet.statuses, self.fleet.models, self.accounts, self.policy
+        )
         scheduler = Scheduler(self.policy)
         self.services = Services(config, scheduler, self.fleet, self.accounts, self.telemetry)
         # Requests that have been let in, from their first byte; and those being dispatched.

@@ -47,6 +47,8 @@ _MOVE_REASONS = (
 )
 # Limits label cardinality: a content filter's error code is whatever the upstream sends.
 _MAX_CODES = 32
+# A route has about 200 series. With more routes than this, each gets them at its first use.
+_MAX_UNUSED_ROUTES = 50
 # An answer whose tokens all arrived within this time counts as a single chunk.
 _SINGLE_CHUNK_S = 0.001
 
@@ -165,6 +167,7 @@ class _CountersByRoute(dict[tuple[str, str], RouteCounters]):
 class Counters:
     def __init__(self) -> None:
         self.routes = _CountersByRoute()
+        self.expected_routes: list[tuple[str, str]] = []
         self.classes: defaultdict[str, ClassCounters] = defaultdict(ClassCounters)
         # By the model that was asked for, and the one that took its place.
         self.fallbacks: defaultdict[tuple[str, str], int] = defaultdict(int)
@@ -185,9 +188,10 @@ class Counters:
 
     def expect(self, routes: Iterable[tuple[str, str]], classes: Iterable[str]) -> None:
         """Create their counters, so that their series exist before the first request."""
-        for model, backend in routes:
-            self.routes[model, backend]
-            self.routes[model, NO_BACKEND]
+        routes = list(routes)
+        self.expected_routes = [*routes, *((model, NO_BACKEND) for model, _ in routes)]
+        for route in self.expected_routes if len(routes) <= _MAX_UNUSED_ROUTES else ():
+            self.routes[route]
         for name in classes:
             self.classes[name]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
-from itertools import accumulate, chain, starmap
+from itertools import accumulate, chain
 from time import monotonic
 from typing import get_args
 
@@ -14,9 +14,10 @@ from prometheus_client.utils import floatToGoString
 from backends.types import EngineLoad
 from router.policy.policy import Policy
 from router.record import EndpointState
+from router.state.accounts import Accounts
 from router.telemetry import logs
 from router.telemetry.callers import NO_TEAM
-from router.telemetry.counters import NO_BACKEND, Counters, Histogram, RouteCounters
+from router.telemetry.counters import NO_BACKEND, RESULTS, Counters, Histogram, RouteCounters
 from router.telemetry.endpoints import Endpoints
 from router.telemetry.recent import RecentRequests
 
@@ -76,6 +77,10 @@ _GAUGES = {
     "engine_kv_usage_ratio": "The share of the engine's KV cache in use.",
     "quota_remaining": "What is left of a provider's rate limit.",
     "quota_limit": "The size of a provider's rate limit.",
+    "state_up": "Whether the ledger's file or the shared store works.",
+    "spend_cap_usd": "Each spend cap.",
+    "spend_cap_used_usd": "What all replicas have spent of it.",
+    "replicas": "Live replicas, as this one knows them.",
     "config_last_reload_successful": "0 while the config or a key file is bad.",
     "build_info": "Always 1. It gives the version.",
 }
@@ -95,6 +100,9 @@ _HISTOGRAMS = {
     ),
     "event_loop_lag_seconds": "How late a timer ran, sampled ten times a second.",
 }
+_PIECE_SAMPLES = 200
+# With more spend caps than this, those with no spend have no series.
+_MAX_UNUSED_CAPS = 200
 _KINDS = {"counter": _COUNTERS, "gauge": _GAUGES, "histogram": _HISTOGRAMS}
 
 Labels = dict[str, str]
@@ -103,12 +111,15 @@ Series = Iterable[tuple[Labels, Value]]
 Readings = Iterator[tuple[str, Series | Value]]
 
 
-def _family(name: str, series: Series | Value) -> Metric:
-    """A bare value is one series with no labels."""
+def _pieces(name: str, series: Series | Value) -> Iterator[Metric]:
+    """A family, in pieces that are quick to make. A bare value is one series with no labels."""
     kind, about = next((kind, table[name]) for kind, table in _KINDS.items() if name in table)
     name = f"router_{name}"
     family = Metric(name, about, kind)
     for labels, value in series if isinstance(series, Iterable) else [({}, series)]:
+        if len(family.samples) >= _PIECE_SAMPLES:
+            yield family
+            family = Metric(name, about, kind)
         if not isinstance(value, Histogram):
             family.add_sample(f"{name}_total" if kind == "counter" else name, labels, value)
             continue
@@ -117,7 +128,7 @@ def _family(name: str, series: Series | Value) -> Metric:
             family.add_sample(f"{name}_bucket", {**labels, "le": bound}, count)
         family.add_sample(f"{name}_count", labels, sum(value.counts))
         family.add_sample(f"{name}_sum", labels, value.sum)
-    return family
+    yield family
 
 
 def _by(label: str, values: Mapping[str, Value], labels: Labels | None = None) -> Series:
@@ -133,13 +144,18 @@ class GatewayCollector(Collector):
     counters: Counters
     endpoints: Endpoints
     recent: RecentRequests
+    accounts: Accounts
+    policy: Policy
 
     def collect(self) -> Iterator[Metric]:
-        readings = chain(self._requests(), self._teams(), self._fleet(), self._process())
-        return starmap(_family, readings)
+        """Requests go on between two pieces, so no reading iterates over what they change."""
+        parts = self._requests, self._teams, self._shares, self._fleet, self._state, self._process
+        for read in parts:
+            for name, series in read():
+                yield from _pieces(name, series)
 
     def _routes(self, unsent: bool = False) -> Iterator[tuple[Labels, RouteCounters]]:
-        for (model, backend), route in self.counters.routes.items():
+        for (model, backend), route in list(self.counters.routes.items()):
             if unsent or backend != NO_BACKEND or backend in self.endpoints.config.backends:
                 yield {"model": model, "backend": backend}, route
 
@@ -152,9 +168,17 @@ class GatewayCollector(Collector):
         for labels, route in self._routes(unsent):
             yield from _by(label, read(route), labels)
 
+    def _results(self) -> Series:
+        """Every known route has these series, even where unused ones have no others."""
+        routes, unused = dict(self.counters.routes), dict.fromkeys(RESULTS, 0)
+        for model, backend in dict.fromkeys([*routes, *self.counters.expected_routes]):
+            route = routes.get((model, backend))
+            labels = {"model": model, "backend": backend}
+            yield from _by("result", route.requests if route else unused, labels)
+
     def _requests(self) -> Readings:
         counters, each, split = self.counters, self._each, self._split
-        yield "requests", split("result", lambda route: route.requests, unsent=True)
+        yield "requests", self._results()
         yield "refused_requests", _by("code", counters.refused)
         yield "tokens", split("type", _tokens)
         yield "cached_tokens", each(lambda route: route.cached_tokens)
@@ -192,10 +216,23 @@ class GatewayCollector(Collector):
         if not self.endpoints.config.telemetry.key_metrics:
             return
         teams = [({"team": name}, it) for name, it in self.counters.callers.teams_in_use().items()]
-        yield "team_requests", chain(*(_by("result", it.results, labels) for labels, it in teams))
+        yield (
+            "team_requests",
+            (row for team, it in teams for row in _by("result", it.results, team)),
+        )
         yield "team_cost_usd", [(labels, it.cost_usd) for labels, it in teams]
         yield "team_owned_usd", [(labels, it.owned_usd) for labels, it in teams]
         yield "team_engine_seconds", [(labels, it.busy_s) for labels, it in teams]
+
+    def _shares(self) -> Readings:
+        """The policy's figures already cover all replicas."""
+        shares = [
+            ({"team": it.team or NO_TEAM, "backend": it.backend}, it)
+            for it in self.policy.team_shares(monotonic())
+        ]
+        yield "team_entitled_share_ratio", [(labels, it.entitled_share) for labels, it in shares]
+        yield "team_used_share_ratio", [(labels, it.used_share) for labels, it in shares]
+        yield "team_over_share", [(labels, it.is_over) for labels, it in shares]
 
     def _fleet(self) -> Readings:
         endpoints, backends = self.endpoints, self.endpoints.config.backends.items()
@@ -231,6 +268,20 @@ class GatewayCollector(Collector):
         yield "engine_cache_hit_tokens", engines(lambda load: load.cache_hits)
         yield "quota_remaining", [(labels, bucket.remaining) for labels, bucket in quotas]
         yield "quota_limit", [(labels, bucket.limit) for labels, bucket in quotas]
+        advised = self.policy.scaling_advice(monotonic()).items()
+        yield "desired_replicas", [({"backend": name}, it.desired.replicas) for name, it in advised]
+
+    def _state(self) -> Readings:
+        stores, caps = self.accounts.store_statuses.items(), self.accounts.local.caps()
+        shown = [
+            ({"scope": it.account.scope, "name": it.account.name, "period": it.period}, it)
+            for it in caps
+            if it.spent_usd or len(caps) <= _MAX_UNUSED_CAPS
+        ]
+        yield "state_up", _by("store", {name: not status.problem for name, status in stores})
+        yield "spend_cap_usd", [(labels, cap.limit_usd) for labels, cap in shown]
+        yield "spend_cap_used_usd", [(labels, cap.spent_usd) for labels, cap in shown]
+        yield "replicas", self.accounts.replicas
 
     def _process(self) -> Readings:
         yield "gateway_delay_seconds", self.counters.gateway_delay
@@ -239,30 +290,3 @@ class GatewayCollector(Collector):
         yield "config_last_reload_successful", self.counters.last_reload_ok
         yield "log_lines_dropped", logs.dropped_lines()
         yield "build_info", _by("version", {VERSION: 1})
-
-
-@dataclass(eq=False)
-class ShareCollector(Collector):
-    """The teams' shares of owned backends. The policy's figures already cover all replicas."""
-
-    policy: Policy
-
-    def collect(self) -> Iterator[Metric]:
-        shares = [
-            ({"team": it.team or NO_TEAM, "backend": it.backend}, it)
-            for it in self.policy.team_shares(monotonic())
-        ]
-        entitled = [(labels, it.entitled_share) for labels, it in shares]
-        yield _family("team_entitled_share_ratio", entitled)
-        yield _family("team_used_share_ratio", [(labels, it.used_share) for labels, it in shares])
-        yield _family("team_over_share", [(labels, it.is_over) for labels, it in shares])
-
-
-@dataclass(eq=False)
-class ScalingCollector(Collector):
-    policy: Policy
-
-    def collect(self) -> Iterator[Metric]:
-        advised = self.policy.scaling_advice(monotonic()).items()
-        replicas = {backend: advice.desired.replicas for backend, advice in advised}
-        yield _family("desired_replicas", _by("backend", replicas))

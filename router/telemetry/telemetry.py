@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -21,7 +21,9 @@ from backends.tasks import keep_running
 from router.config.load import needs_extra
 from router.config.schema import Config, ModelConfig
 from router.errors import ApiError
+from router.policy.policy import Policy
 from router.record import AttemptRecord, EndpointStatus, RequestRecord
+from router.state.accounts import Accounts
 from router.telemetry import logs
 from router.telemetry.counters import Counters, count_code
 from router.telemetry.endpoints import Endpoints
@@ -41,8 +43,6 @@ _REFRESH_S = 1.0
 # Ended requests are counted and logged in batches of up to this many, flushed at each tick or read.
 # One at a time costs 50% more, because the code has left the CPU's cache by the next request.
 _BATCH_SIZE = 32
-# A scrape yields to streams after this many samples. A family by team can have thousands.
-_SCRAPE_SAMPLES = 500
 
 
 @dataclass
@@ -51,16 +51,6 @@ class _FamilyCollector(Collector):
 
     def collect(self) -> list[Metric]:
         return [self.family]
-
-
-def _exposition(family: Metric) -> Iterator[bytes]:
-    """The family's text, in pieces."""
-    samples = family.samples
-    for start in range(0, len(samples) or 1, _SCRAPE_SAMPLES):
-        family.samples = samples[start : start + _SCRAPE_SAMPLES]
-        text = generate_latest(_FamilyCollector(family))
-        # Only the first piece keeps the HELP and TYPE lines.
-        yield text.split(b"\n", 2)[2] if start else text
 
 
 def _names_a_caller(labels: Mapping[str, str]) -> bool:
@@ -74,6 +64,8 @@ class Telemetry:
         config: Config,
         statuses: Callable[[], list[EndpointStatus]],
         models: Callable[[], Mapping[str, ModelConfig]],
+        accounts: Accounts,
+        policy: Policy,
     ) -> None:
         self.counters = Counters()
         self.endpoints = Endpoints(config, statuses, models)
@@ -83,13 +75,11 @@ class Telemetry:
         self._batch: list[RequestRecord] = []
         self._ticker: asyncio.Task[None] | None = None
         self._registry = CollectorRegistry()
-        self.register(GatewayCollector(self.counters, self.endpoints, self.recent))
+        self._registry.register(
+            GatewayCollector(self.counters, self.endpoints, self.recent, accounts, policy)
+        )
         ProcessCollector(registry=self._registry)
         GCCollector(registry=self._registry)
-
-    def register(self, collector: Collector) -> None:
-        """Add series to /metrics. `collect` is called on the event loop, at each scrape."""
-        self._registry.register(collector)
 
     def configure(self, config: Config) -> None:
         """Apply a reloaded config. Call it after the fleet is reconfigured."""
@@ -123,13 +113,15 @@ class Telemetry:
     async def scrape(self) -> bytes:
         """The text of /metrics. It takes milliseconds, so it yields to streams as it goes."""
         self.refresh()
-        parts = []
+        parts, last_name = [], ""
         for family in self._registry.collect():
             if not self.endpoints.config.telemetry.key_metrics:
                 family.samples = [it for it in family.samples if not _names_a_caller(it.labels)]
-            for part in _exposition(family):
-                parts.append(part)
-                await asyncio.sleep(0)
+            text = generate_latest(_FamilyCollector(family))
+            # Only a family's first piece keeps the HELP and TYPE lines.
+            parts.append(text.split(b"\n", 2)[2] if family.name == last_name else text)
+            last_name = family.name
+            await asyncio.sleep(0)
         return b"".join(parts)
 
     def config_reloaded(self, ok: bool) -> None:
