@@ -44,7 +44,8 @@ async def _report(
     given = query.model_dump(by_alias=True, exclude_none=True)
     only = {name: value for name, value in given.items() if name in LABEL_NAMES}
     days = query.first_day.isoformat(), query.last_day.isoformat()
-    usage = await gateway.accounts.usage(*days, caller)
+    of = Caller(query.key or "", query.team or "") if query.key or query.team else None
+    usage = await gateway.accounts.usage(*days, caller, of)
     return await asyncio.to_thread(write, Export(usage, only, by, caller))
 
 

@@ -147,8 +147,10 @@ class Accounts:
             totals.output_tokens += record.output_tokens
             totals.fastest_cost_usd += record.fastest_cost_usd(delivered, self._prices())
 
-    async def usage(self, first_day: str, last_day: str, caller: Caller | None = None) -> Usage:
-        """The usage of all replicas, or only what a caller owns of it."""
+    async def usage(
+        self, first_day: str, last_day: str, caller: Caller | None = None, of: Caller | None = None
+    ) -> Usage:
+        """The usage of all replicas, or only what a caller owns of it. An admin can ask `of` one."""
         team = caller.team if caller else None
         if caller and self._reports[team] >= _MAX_REPORTS_PER_TEAM:
             problem = f"{_MAX_REPORTS_PER_TEAM} usage reports of this team are already waiting."
@@ -161,7 +163,7 @@ class Accounts:
         try:
             async with asyncio.timeout(_REPORT_WAIT_S):
                 read = self._shared.usage if self._shared else self._local_usage
-                return await read(first_day, last_day, caller)
+                return await read(first_day, last_day, caller or of)
         except TimeoutError:
             problem = f"Usage was not read within {_REPORT_WAIT_S:g} s. Ask for fewer days."
             raise refusals.usage_unavailable(problem) from None

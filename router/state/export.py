@@ -37,7 +37,9 @@ class Export:
         groups = self._groups()
         total = _columns(sum(groups.values(), Totals()))
         report = {"object": "list", "data": self._rows(groups), "total": total}
-        return msgspec.json.encode(report if self._caller else report | self._idle())
+        # Idle time is nobody's, and takes every row to work out.
+        is_of_one = self._caller or self._only.get("key") or self._only.get("team")
+        return msgspec.json.encode(report if is_of_one else report | self._idle())
 
     def csv(self) -> bytes:
         text = io.StringIO()

@@ -129,6 +129,9 @@ end
 local function deliver(format, writer, day, labels, totals, earlier)
   local usage_key, seen_key = key_of('usage', day, format), key_of('seen', day, format)
   local seen, unattributed = get_totals(seen_key, writer .. labels), nil
+  local is_news = #seen == 0
+  for i, total in ipairs(totals) do is_news = is_news or total > (seen[i] or 0) end
+  if not is_news then return false end
   for i, total in ipairs(earlier) do
     if total > (seen[i] or 0) then unattributed = reconcile(usage_key, seen_key)[labels] or {} end
   end

@@ -7,6 +7,7 @@ Recovery from a full disk, a lost reply or an emptied store is therefore just re
 
 import logging
 import secrets
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from operator import add
 from typing import NamedTuple
@@ -75,7 +76,7 @@ Usage = list[tuple[UsageLabels, Totals]]
 
 
 class Caller(NamedTuple):
-    """Who asks for a report of their own usage."""
+    """Who asks for a report of their own usage, or whose usage an admin asks for."""
 
     key: str
     # Empty where no keys are set.
@@ -94,6 +95,8 @@ class UsageCounters:
         self._totals: dict[UsageLabels, Totals] = {}
         # By day, in the order in which the days began.
         self._writers: dict[str, str] = {}
+        self._of_key: defaultdict[str, set[UsageLabels]] = defaultdict(set)
+        self._of_team: defaultdict[str, set[UsageLabels]] = defaultdict(set)
         self._change_sets: list[set[UsageLabels]] = []
 
     def track_changes(self) -> set[UsageLabels]:
@@ -108,6 +111,8 @@ class UsageCounters:
             if labels.day not in self._writers:
                 self._begin(labels.day)
             totals = self._totals[labels] = Totals()
+            self._of_key[labels.key].add(labels)
+            self._of_team[labels.team].add(labels)
         return totals
 
     def labels(self) -> Collection[UsageLabels]:
@@ -123,11 +128,16 @@ class UsageCounters:
 
     def scan(self, first_day: str, last_day: str, caller: Caller | None) -> Iterator[Row]:
         """Another thread may do the iterating, which can be long. The totals are not copies."""
-        writers, rows = self._writers.copy(), self._totals.copy()
+        writers = self._writers.copy()
+        if caller:
+            of_team = self._of_team.get(caller.team, ()) if caller.team else ()
+            rows = {it: self._totals[it] for it in (*self._of_key.get(caller.key, ()), *of_team)}
+        else:
+            rows = self._totals.copy()
         return (
             Row(writers[labels.day], labels, totals)
             for labels, totals in rows.items()
-            if first_day <= labels.day <= last_day and (not caller or caller.owns(labels))
+            if first_day <= labels.day <= last_day
         )
 
     def _begin(self, day: str) -> None:
@@ -145,4 +155,6 @@ class UsageCounters:
             changed.difference_update(forgotten)
         for labels in forgotten:
             del self._totals[labels]
+            self._of_key[labels.key].remove(labels)
+            self._of_team[labels.team].remove(labels)
         del self._writers[day]
