@@ -5,16 +5,12 @@ must be done in steps. One thread keeps the loop's share of the GIL at a half, h
 """
 
 import asyncio
-import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
-
-# The loop gives up the GIL for each read and write, and by default would wait 5 ms to get it back.
-_SWITCH_INTERVAL_S = 0.0001
 
 _thread = ThreadPoolExecutor(1, "huge-requests")
 
@@ -27,13 +23,8 @@ async def run_in_worker_if(is_huge: bool, job: Callable[[*Args], T], *args: *Arg
     waiting = [(job, args)]
 
     def run() -> T:
-        usual_s = sys.getswitchinterval()
-        sys.setswitchinterval(_SWITCH_INTERVAL_S)
-        try:
-            job, args = waiting.pop()
-            return job(*args)
-        finally:
-            sys.setswitchinterval(usual_s)
+        job, args = waiting.pop()
+        return job(*args)
 
     try:
         return await asyncio.get_running_loop().run_in_executor(_thread, run)

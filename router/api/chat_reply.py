@@ -14,12 +14,12 @@ _DONE = _EVENT % b"[DONE]"
 
 class ChatReply(Responder):
     def parse(self, body: bytes, key_name: str, limits: Limits) -> tuple[Fields, Payload]:
-        fields, payload = self._parse(body, limits.json_depth)
+        fields, payload = self._parse(body)
         self._include_usage = fields.stream_options and fields.stream_options.include_usage
         return fields, payload
 
-    def _parse(self, body: bytes, max_depth: int) -> tuple[Fields, Payload]:
-        return parse_chat(body, max_depth)
+    def _parse(self, body: bytes) -> tuple[Fields, Payload]:
+        return parse_chat(body)
 
     async def whole(self, headers: Headers, completion: Json) -> None:
         await self.json(completion, headers)

@@ -58,8 +58,8 @@ _items = msgspec.json.Decoder(list[Raw])
 _tool_calls = msgspec.json.Decoder(list[_ToolCall] | None)
 
 
-def parse_chat(body: bytes, max_depth: int) -> tuple[Fields, Payload]:
-    raw = split_object(body, max_depth)
+def parse_chat(body: bytes) -> tuple[Fields, Payload]:
+    raw = split_object(body)
     raw_messages = raw.pop("messages", NULL)
     options = read_options(raw)
     fields = take_fields(options)

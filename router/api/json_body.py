@@ -11,10 +11,8 @@ from backends.payload import first_byte
 from router.api.json_limits import (
     MAX_DIGITS,
     MAX_FIELDS,
-    check_members,
-    check_shape,
+    check_values,
     has_long_number,
-    too_deep,
     too_many,
 )
 from router.errors import ApiError, invalid
@@ -41,20 +39,21 @@ _LONE_BYTES = re.compile(
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}".encode()
 
 
-def split_object(body: bytes, max_depth: int, text_fields: Iterable[str] = ()) -> dict[str, Raw]:
-    """The top-level fields of a JSON object, each still as bytes.
+def split_object(body: bytes, text_fields: Iterable[str] = ()) -> dict[str, Raw]:
+    """The top-level fields of a JSON object, each still as bytes. It has passed `check_shape`.
 
     `text_fields` may hold any number of token ids.
     """
     body = body.removeprefix(b"\xef\xbb\xbf")
-    check_members(body)
     try:
         try:
             fields = _decode_utf8_object(body)
         except ValueError:
             fields = _decode_utf8_object(body := mend_surrogates(body))
     except RecursionError:
-        raise too_deep(max_depth) from None
+        raise invalid(
+            "The request body has brackets that never close.", code="invalid_json"
+        ) from None
     except msgspec.ValidationError:
         raise invalid("The request body must be a JSON object.", code="invalid_json") from None
     except ValueError as error:
@@ -62,7 +61,7 @@ def split_object(body: bytes, max_depth: int, text_fields: Iterable[str] = ()) -
         raise invalid(f"The request body is not valid JSON: {why}.", code="invalid_json") from None
     if len(fields) > MAX_FIELDS:
         raise too_many(MAX_FIELDS, "fields")
-    check_shape(body, max_depth, (fields[name] for name in text_fields if name in fields))
+    check_values(body, (fields[name] for name in text_fields if name in fields))
     return fields
 
 

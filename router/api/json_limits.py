@@ -12,19 +12,19 @@ from msgspec import Raw
 from router.errors import ApiError, invalid
 
 # Lists count too. An agent's conversation of a million tokens has some tens of thousands.
-MAX_OBJECTS = 1_000_000
-MAX_VALUES = 5_000_000
+MAX_OBJECTS = 250_000
+MAX_VALUES = 1_000_000
 # The members of all wide objects together. A large dict is slow to build, as it outgrows the CPU's
 # caches. A `logit_bias` may name every token, and the largest vocabularies have 262,144.
-MAX_MEMBERS, _WIDE_OBJECT_MEMBERS = 500_000, 1000
+MAX_MEMBERS, _WIDE_OBJECT_MEMBERS = 300_000, 1000
 # Routing looks at each of these on the event loop. OpenAI's chat API allows 128 tools.
 MAX_FIELDS = MAX_TOOLS = 100_000
 # Python reads and writes a whole number in quadratic time. The largest float has 309 digits.
 MAX_DIGITS = 400
 
-# For work that makes an object of each piece, so that one step takes some milliseconds.
+# A body is read in steps of this size: see `backends.worker`.
 _STEP_BYTES = 64 * 1024
-_DIGITS = b"0123456789"
+_DIGITS, _BACKSLASH = b"0123456789", ord("\\")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b'[]{}"'))
 _NOT_COMMAS = _NOT_BRACKETS.replace(b",", b"")
 _NOT_COLONS = _NOT_BRACKETS.replace(b":", b"")
@@ -34,13 +34,34 @@ _DIGITS_AS_ZEROS = bytes.maketrans(_DIGITS, b"0" * len(_DIGITS))
 _TOO_MANY_DIGITS = b"0" * (MAX_DIGITS + 1)
 
 
-def check_members(body: bytes) -> None:
-    """For before the body is decoded, which for millions of members is one step of seconds."""
-    if len(body) <= MAX_MEMBERS or body.count(b":") <= MAX_MEMBERS:
-        return
-    marks = _outside_strings(body, _NOT_COLONS).translate(None, b"[]")
-    if marks.count(b"{") > MAX_OBJECTS:
+def check_shape(body: bytes, max_depth: int) -> int:
+    """For before the body is decoded. Returns how many objects, lists, names and strings it has."""
+    brackets, strings = _outside_strings(body, _NOT_BRACKETS)
+    # Lists of token ids need no exception: a request may have only 65,536 prompts.
+    if len(brackets) > 2 * MAX_OBJECTS:
         raise too_many(MAX_OBJECTS, "JSON objects and lists")
+    if strings > MAX_MEMBERS:
+        _check_members(body)
+    # Each pass takes off the innermost level. Brackets that never close are left to the decoder.
+    nested = brackets.translate(_BRACES_AS_BRACKETS)
+    for _ in range(max_depth):
+        if not (nested := nested.replace(b"[]", b"")):
+            break
+    if b"[]" in nested:
+        raise too_deep(max_depth)
+    return strings + len(brackets) // 2
+
+
+def check_values(body: bytes, texts: Iterable[Raw]) -> None:
+    """`texts` are the fields that may be token ids, which are never decoded, and do not count."""
+    if len(body) > MAX_VALUES and body.count(b",") > MAX_VALUES:
+        values = _outside_strings(body, _NOT_COMMAS)[0].count(b",")
+        if values > MAX_VALUES and values - sum(map(_count_token_ids, texts)) > MAX_VALUES:
+            raise too_many(MAX_VALUES, "JSON values")
+
+
+def _check_members(body: bytes) -> None:
+    marks = _outside_strings(body, _NOT_COLONS)[0].translate(None, b"[]")
     # The members so far of each object that is open, and of the wide ones that have closed.
     members, in_wide = [0], 0
     for run in _BRACE_AND_COLONS.finditer(marks):
@@ -55,37 +76,11 @@ def check_members(body: bytes) -> None:
         raise too_many(MAX_MEMBERS, f"members in objects of over {_WIDE_OBJECT_MEMBERS} each")
 
 
-def check_shape(valid_json: bytes, max_depth: int, texts: Iterable[Raw]) -> None:
-    """`texts` are the fields that may be token ids, which are never decoded, and do not count."""
-    if len(valid_json) > MAX_VALUES and valid_json.count(b",") > MAX_VALUES:
-        values = _outside_strings(valid_json, _NOT_COMMAS).count(b",")
-        if values > MAX_VALUES and values - sum(map(_count_token_ids, texts)) > MAX_VALUES:
-            raise too_many(MAX_VALUES, "JSON values")
-    if valid_json.translate(_BRACES_AS_BRACKETS, _NOT_BRACKETS).count(b"[") <= max_depth:
-        return
-    brackets = _outside_strings(valid_json, _NOT_BRACKETS)
-    # Lists of token ids need no exception: a request may have only 65,536 prompts.
-    if len(brackets) > 2 * MAX_OBJECTS:
-        raise too_many(MAX_OBJECTS, "JSON objects and lists")
-    # Each pass takes off the innermost level.
-    brackets = brackets.translate(_BRACES_AS_BRACKETS)
-    for _ in range(max_depth):
-        brackets = brackets.replace(b"[]", b"")
-    if brackets:
-        raise too_deep(max_depth)
-
-
-def count_allocations(body: bytes) -> int:
-    """Its objects, lists and strings, names included. Not its numbers, which may be token ids."""
-    marks = _without_escaped_quotes(body).translate(None, _NOT_BRACKETS)
-    return (marks.count(b'"') + len(_outside_strings(marks, b""))) // 2
-
-
 def has_long_number(value: Raw) -> bool:
     if len(value) <= MAX_DIGITS:
         return False
     zeros = bytes(value).translate(_DIGITS_AS_ZEROS)
-    return _TOO_MANY_DIGITS in zeros and _TOO_MANY_DIGITS in _outside_strings(zeros, b"")
+    return _TOO_MANY_DIGITS in zeros and _TOO_MANY_DIGITS in _outside_strings(zeros, b"")[0]
 
 
 def too_many(most: int, things: str) -> ApiError:
@@ -99,18 +94,19 @@ def too_deep(max_depth: int) -> ApiError:
     )
 
 
-def _without_escaped_quotes(json: bytes) -> bytes:
-    return json.replace(b"\\\\", b"").replace(b'\\"', b"") if b'\\"' in json else json
-
-
-def _outside_strings(valid_json: bytes, unwanted: bytes) -> bytes:
-    kept = _without_escaped_quotes(valid_json).translate(None, unwanted)
-    outside, quotes = [], 0
-    for at in range(0, len(kept), _STEP_BYTES):
-        pieces = kept[at : at + _STEP_BYTES].replace(b'""', b"").split(b'"')
-        outside.append(b"".join(pieces[quotes % 2 :: 2]))
-        quotes += len(pieces) - 1
-    return b"".join(outside)
+def _outside_strings(json: bytes, unwanted: bytes) -> tuple[bytes, int]:
+    """The bytes outside its strings, less those that are unwanted, and the number of strings."""
+    outside, quotes, at = [], 0, 0
+    while step := json[at : at + _STEP_BYTES]:
+        at += _STEP_BYTES
+        if _BACKSLASH in step:
+            step = step.replace(b"\\\\", b"").replace(b'\\"', b"")
+            # What a last backslash escapes is in the next step.
+            at += step.endswith(b"\\")
+        kept = step.translate(None, unwanted)
+        outside.append(b"".join(kept.replace(b'""', b"").split(b'"')[quotes % 2 :: 2]))
+        quotes += kept.count(b'"')
+    return b"".join(outside), quotes // 2
 
 
 def _count_token_ids(text: Raw) -> int:

@@ -43,12 +43,12 @@ class OperationReply(ChatReply):
         super().__init__(scope, send, request_id)
         self._operation: Operation = operation
 
-    def _parse(self, body: bytes, max_depth: int) -> tuple[Fields, Payload]:
-        return parse_operation(self._operation, body, max_depth)
+    def _parse(self, body: bytes) -> tuple[Fields, Payload]:
+        return parse_operation(self._operation, body)
 
 
-def parse_operation(operation: Operation, body: bytes, max_depth: int) -> tuple[Fields, Payload]:
-    raw = split_object(body, max_depth, chain.from_iterable(_TEXT_FIELDS[operation]))
+def parse_operation(operation: Operation, body: bytes) -> tuple[Fields, Payload]:
+    raw = split_object(body, chain.from_iterable(_TEXT_FIELDS[operation]))
     texts = _find_texts(operation, raw)
     # `prompt_embeds` is guarded, and the guard reads the options.
     options = read_options(

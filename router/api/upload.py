@@ -13,7 +13,7 @@ from backends.payload import Payload
 from backends.worker import run_in_worker_if
 from router.api.asgi import RequestHeaders
 from router.api.chat_request import Fields
-from router.api.json_limits import count_allocations
+from router.api.json_limits import check_shape
 from router.api.uvicorn_internals import Wire
 from router.errors import ApiError
 from router.gateway import Gateway
@@ -58,8 +58,11 @@ class Upload:
         except TimeoutError:
             message = f"The request body did not arrive within {upload_s:g} s (limits.upload_s)."
             raise ApiError(408, "upload_timeout", message) from None
+        max_depth = self._gateway.config.limits.json_depth
         if len(body) >= _COUNTED_FROM_BYTES:
-            await self._weigh(body)
+            await self._weigh(body, max_depth)
+        elif body.count(b"{") + body.count(b"[") > max_depth:
+            check_shape(body, max_depth)
         return body
 
     async def parse(self, parser: Callable[[], tuple[Fields, Payload]]) -> tuple[Fields, Payload]:
@@ -71,12 +74,12 @@ class Upload:
         self._gateway.held_body_bytes -= self._size_bytes
         self._size_bytes = 0
 
-    async def _weigh(self, body: bytes) -> None:
+    async def _weigh(self, body: bytes, max_depth: int) -> None:
         # Numbers are not among the allocations, but a comma follows each.
         may_be_numbers = len(body) > 2 * _HUGE_COMMAS
         is_huge = len(body) > _HUGE_BYTES or (may_be_numbers and body.count(b",") > _HUGE_COMMAS)
-        count = partial(count_allocations, body)
-        allocations = await self._in_worker(count) if is_huge else count()
+        check = partial(check_shape, body, max_depth)
+        allocations = await self._in_worker(check) if is_huge else check()
         self._hold(_ALLOCATION_BYTES * allocations)
         self._is_huge = is_huge or allocations > _HUGE_ALLOCATIONS
 

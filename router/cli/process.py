@@ -49,6 +49,9 @@ async def running(
         # Open streams hold many objects and leave no cycles, so the default of 700 is wasteful.
         gc.set_threshold(10_000)
         gc.enable()
+        # The loop gives up the GIL for each read and write. While a thread works on a huge body, a
+        # reload or a report, it would by default wait 5 ms to get it back.
+        sys.setswitchinterval(0.0001)
         tasks = [keep_running("runs the demo", partial(background, url))] if background else []
         if reloader:
             tasks.append(reloader.follow(gateway, hang_up))

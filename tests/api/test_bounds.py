@@ -9,6 +9,7 @@ import pytest
 from fastapi import APIRouter
 
 from router.api.chat_request import parse_chat
+from router.api.json_limits import check_shape
 from router.api.operations import parse_operation
 from router.api.server import serving
 from router.errors import ApiError
@@ -87,10 +88,10 @@ async def test_long_headers_are_neither_repeated_nor_kept():
 @pytest.mark.parametrize(
     ("fields", "limit"),
     [
-        (b'"x":[%b{}]' % (b"{}," * 10**6), "1000000 JSON objects"),
-        (b'"x":[%b[]]' % (b"[]," * 10**6), "1000000 JSON objects and lists"),
-        (b'"x":[%b0]' % (b"0," * 5 * 10**6), "5000000 JSON values"),
-        (b'"x":[%b0]' % (b'{%b"y":{},%b"z":0},' % ((b'"x":0,' * 600,) * 2) * 420), "500000 memb"),
+        (b'"x":[%b{}]' % (b"{}," * 250_000), "250000 JSON objects"),
+        (b'"x":[%b[]]' % (b"[]," * 250_000), "250000 JSON objects and lists"),
+        (b'"x":[%b0]' % (b"0," * 10**6), "1000000 JSON values"),
+        (b'"x":[%b0]' % (b'{%b"y":{},%b"z":0},' % ((b'"x":0,' * 600,) * 2) * 252), "300000 memb"),
         (b",".join(b'"%d":0' % number for number in range(100_000)), "100000 fields"),
         (b'"tools":[%b{}]' % (b"{}," * 100_000), "100000 tools"),
         (b'"x":{"y":%b}' % (b"9" * 401), "400 digits"),
@@ -100,26 +101,34 @@ async def test_long_headers_are_neither_repeated_nor_kept():
 )
 def test_a_body_that_would_take_long_to_read_is_refused(fields, limit):
     with pytest.raises(ApiError, match=f"over {limit}"):
-        parse_chat(chat_with(fields), 64)
+        check_shape(chat_with(fields), 64)
+        parse_chat(chat_with(fields))
 
 
-def test_a_body_may_hold_a_million_objects_and_lists():
+def test_a_body_may_hold_a_quarter_million_objects_and_lists():
     fields = b",".join(b'"%d":0' % number for number in range(2000))
-    items = b'{"a":1,"b":2,"c":[%b{}]},' % (b"{}," * 996) * 1000
-    _, payload = parse_chat(chat_with(b'%b,"x":[%b0]' % (fields, items)), 64)
-    assert (len(payload.options), len(payload.options["x"])) == (2001, 1001)
+    items = b'{"a":1,"b":2,"c":[%b{}]},' % (b"{}," * 996) * 250
+    check_shape(body := chat_with(b'%b,"x":[%b0]' % (fields, items)), 64)
+    _, payload = parse_chat(body)
+    assert (len(payload.options), len(payload.options["x"])) == (2001, 251)
+
+
+@pytest.mark.parametrize("escapes", ['"', "\\", '\\"', "\\\\\n"])
+def test_an_escape_may_lie_across_two_steps_of_the_check(monkeypatch, escapes):
+    body = json.dumps({"a": [f"[{escapes}", f"{escapes}[[", {escapes: "]"}]}).encode()
+    for step_bytes in range(1, 12):
+        monkeypatch.setattr("router.api.json_limits._STEP_BYTES", step_bytes)
+        assert check_shape(body, 3) == 8
 
 
 def test_a_long_list_is_read_whole_and_its_errors_name_the_item():
     messages = [{"role": "user", "content": f"{n:500}"} for n in range(2500)]
-    _, payload = parse_chat(json.dumps(BODY | {"messages": messages}).encode(), 64)
+    _, payload = parse_chat(json.dumps(BODY | {"messages": messages}).encode())
     assert [int(json.loads(bytes(it["content"]))) for it in payload.messages] == [*range(2500)]
     nested = {"a": [1.5, None, {"b": messages}]}
-    assert (
-        parse_chat(chat_with(b'"x":%b' % json.dumps(nested).encode()), 64)[1].options["x"] == nested
-    )
+    assert parse_chat(chat_with(b'"x":%b' % json.dumps(nested).encode()))[1].options["x"] == nested
     with pytest.raises(ApiError, match=r"messages\[2500\]"):
-        parse_chat(json.dumps(BODY | {"messages": [*messages, 7]}).encode(), 64)
+        parse_chat(json.dumps(BODY | {"messages": [*messages, 7]}).encode())
 
 
 @pytest.mark.parametrize(
@@ -149,24 +158,24 @@ async def test_others_are_served_during_the_work_on_a_huge_body(monkeypatch, ste
         assert (await huge).status_code == 200
 
 
-def test_what_is_inside_a_string_does_not_count(monkeypatch):
-    monkeypatch.setattr("router.api.json_limits.MAX_VALUES", 10**6)
+def test_what_is_inside_a_string_does_not_count():
     text = '{"a":[1,' * 1_100_000 + "9" * 500
-    _, payload = parse_chat(chat_with(b'"x":%b' % json.dumps(text).encode()), 64)
+    assert check_shape(body := chat_with(b'"x":%b' % json.dumps(text).encode()), 64) == 12
+    _, payload = parse_chat(body)
     assert payload.options["x"] == text
 
 
 def test_the_most_prompts_may_each_be_a_list_of_token_ids():
     body = b'{"input":[%b[1]]}' % (b"[1]," * 65_535)
-    assert parse_operation("embeddings", body, 64)[1].prompts == 65_536
+    assert parse_operation("embeddings", body)[1].prompts == 65_536
 
 
 def test_token_ids_do_not_count(monkeypatch):
     monkeypatch.setattr("router.api.json_limits.MAX_VALUES", 1000)
     ids = b"[%b1]" % (b"1, " * 600)
-    assert parse_operation("embeddings", b'{"input":[%b,%b]}' % (ids, ids), 64)[1].prompts == 2
+    assert parse_operation("embeddings", b'{"input":[%b,%b]}' % (ids, ids))[1].prompts == 2
     with pytest.raises(ApiError, match="JSON values"):
-        parse_operation("embeddings", b'{"input":[[1],%b1]}' % (b"1," * 1100), 64)
+        parse_operation("embeddings", b'{"input":[[1],%b1]}' % (b"1," * 1100))
 
 
 @pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])

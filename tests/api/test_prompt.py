@@ -35,7 +35,7 @@ def tools(description):
 
 def parsed(messages, style=None, **fields):
     body = json.dumps({"model": "chat", "messages": messages, **fields}, **style or {})
-    return parse_chat(body.encode(), 64)[1]
+    return parse_chat(body.encode())[1]
 
 
 def measures(chat):
@@ -58,7 +58,7 @@ def test_escaped_text_measures_like_raw_utf8(words, style):
 def test_escapes_may_be_mixed_with_raw_utf8():
     raw = json.dumps({"model": "chat", "messages": [user("é<Ж😀" * 900)]}, ensure_ascii=False)
     mixed = raw.replace("<", "\\u003C")
-    assert measures(parse_chat(mixed.encode(), 64)[1]) == measures(parse_chat(raw.encode(), 64)[1])
+    assert measures(parse_chat(mixed.encode())[1]) == measures(parse_chat(raw.encode())[1])
 
 
 @pytest.mark.parametrize("style", STYLES)

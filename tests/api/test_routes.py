@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.api.json_body import split_object
+from router.api.json_limits import check_shape
 from router.errors import ApiError
 from tests.support.gateway import HELLO, eventually, gateway_for
 from tests.support.scripted import MODEL, Scripted
@@ -147,6 +147,6 @@ def depth(value):
 def test_depth_is_measured_exactly_whatever_the_strings_hold(value):
     document = {"a": value}
     encoded = json.dumps(document).encode()
-    assert list(split_object(encoded, depth(document))) == ["a"]
+    assert check_shape(encoded, depth(document)) >= 2
     with pytest.raises(ApiError, match="levels deep"):
-        split_object(encoded, depth(document) - 1)
+        check_shape(encoded, depth(document) - 1)

@@ -42,19 +42,19 @@ async def test_it_reaches_the_backend_mended_on_every_api():
 @given(st.lists(st.sampled_from(PIECES), max_size=8).map("".join))
 def test_only_lone_halves_change(text):
     meant = json.loads(f'"{text}"').encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    [(name, value)] = split_object(f'{{"{text}":"{text}"}}'.encode(), 64).items()
+    [(name, value)] = split_object(f'{{"{text}":"{text}"}}'.encode()).items()
     assert name == json.loads(bytes(value)) == meant
 
 
 def test_a_half_that_is_written_as_bytes_is_mended_too():
     body = f'{{"a":"{CUT} 한"}}'.encode(errors="surrogatepass")
-    assert json.loads(bytes(split_object(body, 64)["a"])) == f"{MENDED} 한"
+    assert json.loads(bytes(split_object(body)["a"])) == f"{MENDED} 한"
 
 
 @pytest.mark.parametrize("rest", [b"", b'\0\0"}', b'\xff"}', rb'\ud8zz"}'])
 def test_a_body_with_another_fault_is_still_refused(rest):
     with pytest.raises(ApiError, match="not valid JSON"):
-        split_object(rb'{"a":"\ud83d' + rest, 64)
+        split_object(rb'{"a":"\ud83d' + rest)
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 7, 100])

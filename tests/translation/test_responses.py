@@ -527,7 +527,7 @@ def test_any_json_is_translated_or_refused_with_a_400(field, value, as_item):
     odd = {"input": [value]} if as_item else {field: value}
     body = json.dumps({"model": "chat", "input": "Hello", "tools": [CLOCK], **odd})
     try:
-        *_, chat = parse_request(body.encode(), max_depth=64, recall={}.get)
+        *_, chat = parse_request(body.encode(), recall={}.get)
     except ApiError as error:
         assert error.status == 400
     else:

@@ -35,9 +35,7 @@ class MessagesReply(TranslatedReply):
         self.headers = [(b"request-id", request_id.encode())]
 
     def parse(self, body: bytes, key_name: str, limits: Limits) -> tuple[Fields, Payload]:
-        asked, self.hosted_tools, fields, chat = parse_request(
-            body, limits.json_depth, self._REQUEST
-        )
+        asked, self.hosted_tools, fields, chat = parse_request(body, self._REQUEST)
         self._blank = _blank_message(asked.model)
         show_thinking = not (asked.thinking and asked.thinking.type == "disabled")
         self._blocks = ContentBlocks(self._emit, asked.stop_sequences, show_thinking)

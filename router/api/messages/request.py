@@ -56,9 +56,9 @@ class _ClientTool(Struct):
 
 
 def parse_request(
-    body: bytes, max_depth: int, shape: type[CountTokensRequest] = MessagesRequest
+    body: bytes, shape: type[CountTokensRequest] = MessagesRequest
 ) -> tuple[CountTokensRequest, HostedTools, Fields, Payload]:
-    stated = read_fields(body, max_depth, _REFUSED)
+    stated = read_fields(body, _REFUSED)
     asked = convert(stated, shape)
     messages = chat_messages(asked.system, asked.messages)
     tools, hosted = _tools(asked)
@@ -74,7 +74,7 @@ def parse_request(
         translated["response_format"] = {"type": "json_schema", "json_schema": schema}
     if _is_prefill(messages[-1]):
         translated |= {"continue_final_message": True, "add_generation_prompt": False}
-    fields, chat = chat_request(stated, _CONSUMED, translated, max_depth)
+    fields, chat = chat_request(stated, _CONSUMED, translated)
     chat.effort_hint = _effort(asked)
     return asked, hosted, fields, chat
 

@@ -44,7 +44,7 @@ class ResponsesReply(TranslatedReply):
     def parse(self, body: bytes, key_name: str, limits: Limits) -> tuple[Fields, Payload]:
         self._recent.limit_to(limits.recent_output_bytes)
         recall = partial(self._recent.recall, key_name)
-        asked, toolset, fields, chat = parse_request(body, limits.json_depth, recall)
+        asked, toolset, fields, chat = parse_request(body, recall)
         self._key_name, self._store, self.hosted_tools = key_name, asked.store, toolset.hosted
         self._blank = _blank_response(asked)
         as_summary = bool(asked.reasoning.summary)

@@ -45,10 +45,8 @@ _SAME_IN_CHAT = {
 _CONSUMED = {*ResponsesRequest.__struct_fields__, *_REFUSED, *_DROPPED} - _SAME_IN_CHAT
 
 
-def parse_request(
-    body: bytes, max_depth: int, recall: Recall
-) -> tuple[ResponsesRequest, Toolset, Fields, Payload]:
-    stated = read_fields(body, max_depth, _REFUSED)
+def parse_request(body: bytes, recall: Recall) -> tuple[ResponsesRequest, Toolset, Fields, Payload]:
+    stated = read_fields(body, _REFUSED)
     if "input" not in stated:
         raise invalid("input is missing. Give a string, or a list of messages.", "input")
     asked, toolset = convert(stated, ResponsesRequest), Toolset()
@@ -57,7 +55,7 @@ def parse_request(
     messages = chat_messages(asked.instructions, asked.input, recall, toolset)
     translated = _options(asked) | toolset.options(asked.tool_choice, asked.parallel_tool_calls)
     translated["messages"] = messages
-    return asked, toolset, *chat_request(stated, _CONSUMED, translated, max_depth)
+    return asked, toolset, *chat_request(stated, _CONSUMED, translated)
 
 
 def _options(asked: ResponsesRequest) -> Json:

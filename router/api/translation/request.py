@@ -9,13 +9,10 @@ from router.api.chat_request import Fields, parse_chat, read_options
 from router.api.json_body import split_object
 from router.errors import ApiError, invalid
 
-# Chat wraps tools, calls and images in up to this many more levels.
-_ADDED_DEPTH = 4
 
-
-def read_fields(body: bytes, max_depth: int, refused: Mapping[str, str]) -> Json:
+def read_fields(body: bytes, refused: Mapping[str, str]) -> Json:
     """The body's fields, less nulls. `refused` says why a field must be empty or false."""
-    stated = read_options(split_object(body, max_depth))
+    stated = read_options(split_object(body))
     for name, why in refused.items():
         if stated.get(name):
             raise unsupported(name, why)
@@ -25,12 +22,12 @@ def read_fields(body: bytes, max_depth: int, refused: Mapping[str, str]) -> Json
 
 
 def chat_request(
-    stated: Json, consumed: Container[str], translated: Json, max_depth: int
+    stated: Json, consumed: Container[str], translated: Json
 ) -> tuple[Fields, Payload]:
     """Fields that the translation has not consumed, such as `routing`, act as they do in chat."""
     chat = {name: value for name, value in stated.items() if name not in consumed}
     chat |= without_nulls(translated)
-    return parse_chat(encode(chat), max_depth + _ADDED_DEPTH)
+    return parse_chat(encode(chat))
 
 
 def without_nulls(fields: Json) -> Json:
