@@ -79,7 +79,7 @@ def emit(kind, fields):
 
 
 def as_message(body, choices):
-    asked, _, _, chat = messages.parse_request(body, 64)
+    asked, _, _, chat = messages.parse_request(body)
     check_prompt(chat)
     blocks = ContentBlocks(emit, asked.stop_sequences, show_thinking=True)
     for choice in choices:
@@ -88,7 +88,7 @@ def as_message(body, choices):
 
 
 def as_response(body, choices):
-    asked, toolset, _, chat = responses.parse_request(body, 64, {}.get)
+    asked, toolset, _, chat = responses.parse_request(body, {}.get)
     check_prompt(chat)
     emit("tools", tools_shown(asked.tools))
     items = OutputItems(emit, toolset, reasoning_as_summary=False)

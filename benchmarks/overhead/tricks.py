@@ -10,7 +10,7 @@ import sys
 import uvloop
 
 from benchmarks.overhead.client import Client
-from benchmarks.overhead.gateways import install, started
+from benchmarks.overhead.gateways import LAST_RELEASE, install, started
 from benchmarks.overhead.scenarios import closed_loop, open_loop, warm_up
 
 _PUMP_IN_A_TASK = """
@@ -47,6 +47,8 @@ UNDONE = {
         4,
         "from backends.chunk_fast_path import ChunkTemplate; ChunkTemplate.of = lambda *_: None",
     ),
+    "All since the last release, for tokens": (tokens, 4, None),
+    "All since the last release, for requests": (requests, 24, None),
     "Nothing, for requests": (requests, 24, ""),
     "Our own HTTP client, for requests": (requests, 24, _AIOHTTP),
     "One write for head and body": (
@@ -58,10 +60,12 @@ UNDONE = {
 
 
 async def cpu_us(upstream, load, turns, patch):
-    """CPU for each request or token: of the unchanged gateway, then of the patched one."""
+    """CPU for each request or token: unchanged, then patched. `None` runs the last release."""
     async with (
         started("latency-router", upstream.url) as whole,
-        started("latency-router", upstream.url, patch) as undone,
+        started(
+            "latency-router" if patch is not None else LAST_RELEASE, upstream.url, patch
+        ) as undone,
     ):
         pair = (whole, undone)
         for gateway in pair:
@@ -84,5 +88,6 @@ async def main(words):
 
 if __name__ == "__main__":
     install("latency-router")
+    install(LAST_RELEASE)
     gc.disable()
     uvloop.run(main(sys.argv[1:] or [""]))

@@ -14,7 +14,7 @@ class Tasks:
 
 
 async def start_with_gauge(gateway, start=Gateway.start):
-    gateway.telemetry.register(Tasks())
+    gateway.telemetry._registry.register(Tasks())
     await start(gateway)
 
 

@@ -23,7 +23,7 @@ from router.record import EndpointState, EndpointStatus, Slowdown
 log = logging.getLogger(__name__)
 
 _LOAD_INTERVAL_S = 0.5
-# In a large fleet, idle engines are read less often: this many a second, up to the longest interval.
+# In a large fleet, idle engines are read less often: this many a second, up to this interval.
 _IDLE_READS_PER_S, _MAX_IDLE_LOAD_INTERVAL_S = 150, 3.0
 # A model, its adapters or its price can change under a running gateway, and /metrics can appear.
 _LIST_INTERVAL_S, _HOSTED_LIST_INTERVAL_S, _MIN_LIST_INTERVAL_S = 5.0, 60.0, 0.1

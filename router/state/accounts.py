@@ -150,7 +150,7 @@ class Accounts:
     async def usage(
         self, first_day: str, last_day: str, caller: Caller | None = None, of: Caller | None = None
     ) -> Usage:
-        """The usage of all replicas, or only what a caller owns of it. An admin can ask `of` one."""
+        """The usage of all replicas, or what a caller owns of it. An admin can ask `of` one."""
         team = caller.team if caller else None
         if caller and self._reports[team] >= _MAX_REPORTS_PER_TEAM:
             problem = f"{_MAX_REPORTS_PER_TEAM} usage reports of this team are already waiting."

@@ -160,7 +160,8 @@ async def test_others_are_served_during_the_work_on_a_huge_body(monkeypatch, ste
 
 def test_what_is_inside_a_string_does_not_count():
     text = '{"a":[1,' * 1_100_000 + "9" * 500
-    assert check_shape(body := chat_with(b'"x":%b' % json.dumps(text).encode()), 64) == 12
+    body = chat_with(b'"x":%b' % json.dumps(text).encode())
+    assert check_shape(body, 64) == 12
     _, payload = parse_chat(body)
     assert payload.options["x"] == text
 

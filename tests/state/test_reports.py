@@ -8,6 +8,7 @@ import pytest
 from backends.types import Price
 from router.record import RequestRecord
 from router.state import hourly_bill, ledger_file
+from router.state.export import Export
 from router.state.usage import Caller
 from tests.support.accounts import (
     Clock,
@@ -46,6 +47,22 @@ def timer(monkeypatch):
     """The hourly bill's monotonic clock."""
     monkeypatch.setattr(hourly_bill, "monotonic", timer := Clock())
     return timer
+
+
+@pytest.mark.parametrize(("only", "keys"), [({"key": "web"}, 1), ({"team": "search"}, 2)])
+async def test_a_report_for_one_key_or_team_reads_only_its_rows(monkeypatch, only, keys):
+    read = []
+
+    def noting(usage, *others):
+        read.extend(usage)
+        return Export(usage, *others)
+
+    monkeypatch.setattr("router.api.usage.Export", noting)
+    async with Scripted() as gpu, gateway_for({"gpu": gpu.config()}, keys=KEYS) as served:
+        for key in KEYS:
+            await served.chat({"x-api-key": key})
+        found = (await get(served, "ops", "/admin/usage", **only)).json()
+    assert (found["total"]["requests"], len(read), "idle" in found) == (keys, keys, False)
 
 
 async def test_savings_and_budgets_are_counted_as_the_metrics_count_them():

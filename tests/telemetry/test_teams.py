@@ -4,7 +4,6 @@ import pytest
 
 from router.errors import ApiError
 from router.policy.types import TeamShare
-from router.telemetry import telemetry
 from router.telemetry.callers import Callers
 from tests.support.gateway import gateway_for
 from tests.support.scripted import Scripted
@@ -104,7 +103,7 @@ async def test_a_long_family_is_written_in_pieces_that_join_up(served, monkeypat
         return [line for line in text.splitlines() if "router_team_" in line]
 
     whole = await team_lines()
-    monkeypatch.setattr(telemetry, "_SCRAPE_SAMPLES", 3)
+    monkeypatch.setattr("router.telemetry.metrics._PIECE_SAMPLES", 3)
     assert await team_lines() == whole
 
 
