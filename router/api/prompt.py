@@ -26,6 +26,11 @@ _MAX_HASHED_BYTES = 2 * 2**20
 # Enough of a media part to find it by. Searching for all of a large one takes milliseconds.
 _PART_HEAD_BYTES = 64
 
+# A longer prompt is read in steps: see `backends.worker`.
+_STEP_BYTES = 2**20
+# Well clear of any escape, or between two escapes that are not a pair of surrogates.
+_BETWEEN_CHARACTERS = re.compile(rb"(?<=[^\\]{6})[^\x80-\xbf]|(?<=[^\\])\\(?!u[dD][c-fC-F])")
+
 _BACKSLASH = ord("\\")
 _ESCAPE = re.compile(rb"\\u")
 # Control characters, quotes and backslashes, which a template that writes JSON escapes again.
@@ -78,6 +83,15 @@ def _stand_in(part: bytes) -> bytes:
 
 def _as_utf8(json: bytes) -> tuple[bytes, int]:
     """The JSON without Unicode escapes, and the most tokens that it can be: one for each byte."""
+    pieces, at = [], 0
+    while at < len(json):
+        cut = _BETWEEN_CHARACTERS.search(json, at + _STEP_BYTES)
+        start, at = at, cut.start() if cut else len(json)
+        pieces.append(_unescaped(json[start:at]))
+    return b"".join([text for text, _ in pieces]), sum([tokens for _, tokens in pieces])
+
+
+def _unescaped(json: bytes) -> tuple[bytes, int]:
     # Looking for one byte is many times faster than looking for two.
     if _BACKSLASH not in json or not _ESCAPE.search(json):
         return json, len(json)

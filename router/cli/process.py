@@ -47,7 +47,8 @@ async def running(
         # Objects made at start-up live until exit, so the garbage collector can skip them.
         gc.freeze()
         # Open streams hold many objects and leave no cycles, so the default of 700 is wasteful.
-        gc.set_threshold(10_000)
+        # A pass over the middle generation stalls the loop, so that one is kept small.
+        gc.set_threshold(10_000, 0, 60)
         gc.enable()
         # The loop gives up the GIL for each read and write. While a thread works on a huge body, a
         # reload or a report, it would by default wait 5 ms to get it back.

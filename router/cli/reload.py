@@ -61,7 +61,7 @@ class Reloader:
                 self._loaded = content
                 await self._reload(gateway, started_with)
             elif key_files == previous_key_files != self._key_files:
-                self._apply(gateway, key_files, "the key files")
+                await self._apply(gateway, key_files, "the key files")
             previous, previous_key_files = content, key_files
 
     async def _reload(self, gateway: Gateway, started_with: Config) -> None:
@@ -75,14 +75,14 @@ class Reloader:
             _reject(gateway, str(why))
             return
         self._config, self._is_valid = config, True
-        self._apply(gateway, await self._read_key_files(), str(self._path))
+        await self._apply(gateway, await self._read_key_files(), str(self._path))
         for key in _NEED_RESTART:
             if attrgetter(key)(config) != attrgetter(key)(started_with):
                 log.warning("The change to %s takes effect only after a restart.", key)
-        for warning in key_warnings(config):
+        for warning in await asyncio.to_thread(key_warnings, config):
             log.warning("%s", warning)
 
-    def _apply(self, gateway: Gateway, key_files: dict[str, KeyFile], changed: str) -> None:
+    async def _apply(self, gateway: Gateway, key_files: dict[str, KeyFile], changed: str) -> None:
         """One team's bad key file must not hold up another's rotation, or a new config."""
         self._key_files = key_files
         config = with_key_files(self._config, key_files, last_good=gateway.config)
@@ -92,7 +92,7 @@ class Reloader:
                 "Its last good keys stay in use" if config.keys[name].hashes else "It has no keys"
             )
             log.error("keys.%s.key_file: %s. %s.", name, problem, kept)
-        if shared := shared_keys(config.keys):
+        if shared := await asyncio.to_thread(shared_keys, config.keys):
             _reject(gateway, "\n".join(f"keys.{name}: {why}" for name, why in shared.items()))
             return
         try:

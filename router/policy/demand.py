@@ -60,9 +60,10 @@ class TeamDemand:
             team.waiting -= 1
             team.waiting_s = team.waiting_s - engine_s if team.waiting else 0.0
 
-    def team_shares(self, now: float) -> list[TeamShare]:
+    def team_shares(self, now: float, only: str | None) -> list[TeamShare]:
         found = []
-        for backend, shares in self.shares.items():
+        for backend in self.shares if only is None else self.shares.keys() & {only}:
+            shares = self.shares[backend]
             shares.update(now)
             teams = shares.teams.values()
             served_s = [team.served_s + team.peers.served_s for team in teams]

@@ -319,9 +319,9 @@ class Policy:
         endpoint = self._endpoints.get(name)
         return endpoint.speed if endpoint else None
 
-    def team_shares(self, now: float) -> list[TeamShare]:
-        """The teams that have lately asked for owned capacity."""
-        return self._demand.team_shares(now)
+    def team_shares(self, now: float, backend: str | None = None) -> list[TeamShare]:
+        """The teams that have lately asked for owned capacity: of one backend, or of all."""
+        return self._demand.team_shares(now, backend)
 
     def scale(self, scales: Mapping[str, Scale]) -> None:
         """Advise on the replicas of these backends from now on."""

@@ -106,8 +106,8 @@ class SafePolicy(Policy):
     def observe_load(self, name: str, load: EngineLoad, now: float) -> None:
         self._guard(super().observe_load, name, load, now)
 
-    def team_shares(self, now: float) -> list[TeamShare]:
-        return self._guard(super().team_shares, now) or []
+    def team_shares(self, now: float, backend: str | None = None) -> list[TeamShare]:
+        return self._guard(super().team_shares, now, backend) or []
 
     def scaling_advice(self, now: float) -> dict[str, Advice]:
         return self._guard(super().scaling_advice, now) or {}

@@ -11,12 +11,10 @@ from heapq import nsmallest
 from math import inf
 from random import Random
 
+from router.policy import tuning
 from router.policy.filter import context_needed, why_blocked, why_rejected
 from router.policy.model.endpoint import EndpointModel
 from router.policy.types import Request
-
-MAX_ALIKE_ENDPOINTS = 12
-SAMPLED_ENDPOINTS, BEST_ENDPOINTS, RANDOM_ENDPOINTS = 48, 5, 2
 
 
 class Shortlist:
@@ -40,15 +38,19 @@ class Shortlist:
 
     def draw(self, request: Request, now: float) -> list[EndpointModel] | None:
         """`None` if there are few enough to look at them all."""
-        if len(self.all_for(request)) <= MAX_ALIKE_ENDPOINTS:
+        if len(self.all_for(request)) <= tuning.MAX_ALIKE_ENDPOINTS:
             return None
         groups = self._groups(request)
-        if max(map(len, groups)) <= MAX_ALIKE_ENDPOINTS:
+        if max(map(len, groups)) <= tuning.MAX_ALIKE_ENDPOINTS:
             return None
         warm = self._endpoints.get(request.warm_endpoint)
         found = [warm] if warm and warm.spec.backend in request.backends else []
         for group in groups:
-            found += group if len(group) <= MAX_ALIKE_ENDPOINTS else self._pick(request, group, now)
+            found += (
+                group
+                if len(group) <= tuning.MAX_ALIKE_ENDPOINTS
+                else self._pick(request, group, now)
+            )
         return list(dict.fromkeys(found))
 
     def _groups(self, request: Request) -> list[list[EndpointModel]]:
@@ -76,7 +78,7 @@ class Shortlist:
                 passed_over.setdefault(verdict, endpoint)
                 continue
             sample.append(endpoint)
-            if len(sample) == SAMPLED_ENDPOINTS:
+            if len(sample) == tuning.SAMPLED_ENDPOINTS:
                 break
 
         def rough_latency(endpoint: EndpointModel) -> tuple[bool, float]:
@@ -85,8 +87,8 @@ class Shortlist:
             return batch.sequences >= batch.slots, latency_s
 
         # Without some at random, one that is believed slow would never be probed.
-        best = nsmallest(BEST_ENDPOINTS, sample, key=rough_latency)
-        return [*best, *sample[:RANDOM_ENDPOINTS], *passed_over.values()]
+        best = nsmallest(tuning.BEST_ENDPOINTS, sample, key=rough_latency)
+        return [*best, *sample[: tuning.RANDOM_ENDPOINTS], *passed_over.values()]
 
 
 def _why_passed_over(request: Request, endpoint: EndpointModel, now: float) -> str:

@@ -18,6 +18,15 @@ Units, by the end of a name:
 Other names end in the thing that they count.
 """
 
+# Shortlist
+
+# Up to this many endpoints of one kind and price are all scored. Each takes some tens of µs.
+MAX_ALIKE_ENDPOINTS = 12
+# Of more, this many are sampled. If a tenth have room, one sample in 150 has none of those.
+SAMPLED_ENDPOINTS = 48
+# So many of the sample are scored: the best by a rough estimate, and others at random.
+BEST_ENDPOINTS, RANDOM_ENDPOINTS = 5, 2
+
 # Filter
 
 # The prompt's size is an estimate, so a context must have this much to spare.

@@ -214,7 +214,8 @@ class LocalAccounts:
             (self.backends, config.backends),
         ):
             for name in accounts.keys() - entries.keys():
-                accounts[name].limit(SpendCaps(), Rates())
+                if accounts[name].caps or accounts[name].rates:
+                    accounts[name].limit(SpendCaps(), Rates())
             for name, entry in entries.items():
                 accounts[name].limit(entry.spend_usd, entry.rate)
         self.capped = [account for account in self._accounts() if account.caps]

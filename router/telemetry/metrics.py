@@ -13,8 +13,10 @@ from prometheus_client.utils import floatToGoString
 
 from backends.types import EngineLoad
 from router.policy.policy import Policy
+from router.policy.types import TeamShare
 from router.record import EndpointState
 from router.state.accounts import Accounts
+from router.state.limits import Cap
 from router.telemetry import logs
 from router.telemetry.callers import NO_TEAM
 from router.telemetry.counters import NO_BACKEND, RESULTS, Counters, Histogram, RouteCounters
@@ -135,6 +137,10 @@ def _by(label: str, values: Mapping[str, Value], labels: Labels | None = None) -
     return [({**(labels or {}), label: name}, value) for name, value in values.items()]
 
 
+def _cap_labels(cap: Cap) -> Labels:
+    return {"scope": cap.account.scope, "name": cap.account.name, "period": cap.period}
+
+
 def _tokens(route: RouteCounters) -> dict[str, int]:
     return {"input": route.input_tokens, "output": route.output_tokens}
 
@@ -170,7 +176,8 @@ class GatewayCollector(Collector):
 
     def _results(self) -> Series:
         """Every known route has these series, even where unused ones have no others."""
-        routes, unused = dict(self.counters.routes), dict.fromkeys(RESULTS, 0)
+        routes = dict(self.counters.routes)
+        unused: dict[str, int] = dict.fromkeys(RESULTS, 0)
         for model, backend in dict.fromkeys([*routes, *self.counters.expected_routes]):
             route = routes.get((model, backend))
             labels = {"model": model, "backend": backend}
@@ -215,24 +222,25 @@ class GatewayCollector(Collector):
     def _teams(self) -> Readings:
         if not self.endpoints.config.telemetry.key_metrics:
             return
-        teams = [({"team": name}, it) for name, it in self.counters.callers.teams_in_use().items()]
+        teams = self.counters.callers.teams_in_use().items()
         yield (
             "team_requests",
-            (row for team, it in teams for row in _by("result", it.results, team)),
+            (row for name, it in teams for row in _by("result", it.results, {"team": name})),
         )
-        yield "team_cost_usd", [(labels, it.cost_usd) for labels, it in teams]
-        yield "team_owned_usd", [(labels, it.owned_usd) for labels, it in teams]
-        yield "team_engine_seconds", [(labels, it.busy_s) for labels, it in teams]
+        yield "team_cost_usd", (({"team": name}, it.cost_usd) for name, it in teams)
+        yield "team_owned_usd", (({"team": name}, it.owned_usd) for name, it in teams)
+        yield "team_engine_seconds", (({"team": name}, it.busy_s) for name, it in teams)
 
     def _shares(self) -> Readings:
         """The policy's figures already cover all replicas."""
-        shares = [
-            ({"team": it.team or NO_TEAM, "backend": it.backend}, it)
-            for it in self.policy.team_shares(monotonic())
-        ]
-        yield "team_entitled_share_ratio", [(labels, it.entitled_share) for labels, it in shares]
-        yield "team_used_share_ratio", [(labels, it.used_share) for labels, it in shares]
-        yield "team_over_share", [(labels, it.is_over) for labels, it in shares]
+        yield "team_entitled_share_ratio", self._each_share(lambda it: it.entitled_share)
+        yield "team_used_share_ratio", self._each_share(lambda it: it.used_share)
+        yield "team_over_share", self._each_share(lambda it: it.is_over)
+
+    def _each_share(self, read: Callable[[TeamShare], float]) -> Series:
+        for backend in self.endpoints.config.backends:
+            for share in self.policy.team_shares(monotonic(), backend):
+                yield {"team": share.team or NO_TEAM, "backend": backend}, read(share)
 
     def _fleet(self) -> Readings:
         endpoints, backends = self.endpoints, self.endpoints.config.backends.items()
@@ -273,14 +281,10 @@ class GatewayCollector(Collector):
 
     def _state(self) -> Readings:
         stores, caps = self.accounts.store_statuses.items(), self.accounts.local.caps()
-        shown = [
-            ({"scope": it.account.scope, "name": it.account.name, "period": it.period}, it)
-            for it in caps
-            if it.spent_usd or len(caps) <= _MAX_UNUSED_CAPS
-        ]
+        shown = [cap for cap in caps if cap.spent_usd or len(caps) <= _MAX_UNUSED_CAPS]
         yield "state_up", _by("store", {name: not status.problem for name, status in stores})
-        yield "spend_cap_usd", [(labels, cap.limit_usd) for labels, cap in shown]
-        yield "spend_cap_used_usd", [(labels, cap.spent_usd) for labels, cap in shown]
+        yield "spend_cap_usd", ((_cap_labels(cap), cap.limit_usd) for cap in shown)
+        yield "spend_cap_used_usd", ((_cap_labels(cap), cap.spent_usd) for cap in shown)
         yield "replicas", self.accounts.replicas
 
     def _process(self) -> Readings:

@@ -141,3 +141,14 @@ async def test_the_policy_is_told_of_history_and_media(monkeypatch):
         await served.chat(messages=[user("a"), assistant("A prefill")])
         await served.chat(messages=[user([image("A")]), assistant("b"), user([image("A")])])
     assert seen == [(False, 0), (True, 2)]
+
+
+@pytest.mark.parametrize("ensure_ascii", [True, False])
+def test_a_prompt_measures_the_same_however_it_is_cut_into_steps(monkeypatch, ensure_ascii):
+    text = 'é語😀😀\\u00e9 \\\\"\x01 plain words, then 語語語' * 300
+    messages = [{"role": "user", "content": text}]
+    body = json.dumps({"model": "chat", "messages": messages}, ensure_ascii=ensure_ascii).encode()
+    whole = measures(parse_chat(body)[1])
+    for step_bytes in (1, 2, 5, 13):
+        monkeypatch.setattr("router.api.prompt._STEP_BYTES", step_bytes)
+        assert measures(parse_chat(body)[1]) == whole

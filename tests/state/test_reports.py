@@ -38,6 +38,9 @@ KEYS = {
 }
 
 
+ADMIN = {"x-api-key": "ops"}
+
+
 async def get(served, key, path, **query):
     return await served.http.get(path, params=query, headers={"x-api-key": key})
 
@@ -53,15 +56,15 @@ def timer(monkeypatch):
 async def test_a_report_for_one_key_or_team_reads_only_its_rows(monkeypatch, only, keys):
     read = []
 
-    def noting(usage, *others):
+    def noting(export, usage, *others, real=Export.__init__):
         read.extend(usage)
-        return Export(usage, *others)
+        real(export, usage, *others)
 
-    monkeypatch.setattr("router.api.usage.Export", noting)
+    monkeypatch.setattr(Export, "__init__", noting)
     async with Scripted() as gpu, gateway_for({"gpu": gpu.config()}, keys=KEYS) as served:
         for key in KEYS:
             await served.chat({"x-api-key": key})
-        found = (await get(served, "ops", "/admin/usage", **only)).json()
+        found = (await served.http.get("/admin/usage", params=only, headers=ADMIN)).json()
     assert (found["total"]["requests"], len(read), "idle" in found) == (keys, keys, False)
 
 
@@ -222,7 +225,7 @@ async def test_idle_time_is_the_bill_less_what_requests_used_by_day_and_backend(
 
     async with accounts_for(config_with(**state), directory, clock) as accounts:
         whole = await report(accounts, "day key backend")
-        filtered = await report(accounts, "team", backend="paid", team="ads")
+        filtered = await report(accounts, "team", backend="paid", model="other")
 
     assert table(whole["idle"], "day backend hourly_usd idle_usd") == [
         ("2030-01-15", "paid", 6, 0),
