@@ -26,7 +26,10 @@ def many_keys(count):
 
 
 def fix_shares(served, shares=SHARES):
-    served.gateway.policy.team_shares = lambda now: shares
+    def team_shares(now, backend=None):
+        return [share for share in shares if backend in (None, share.backend)]
+
+    served.gateway.policy.team_shares = team_shares
 
 
 def fix_owned_use(monkeypatch):
