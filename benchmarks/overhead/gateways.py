@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import resource
+import shutil
 import socket
 import subprocess
 import sys
@@ -49,7 +50,8 @@ def install(name):
         code = "import groq, httpcore, router.cli, router.cli.banner, router.cli.process"
         subprocess.run([sys.executable, "-c", code], check=True)
     home = _CACHE / name
-    if name == LAST_RELEASE and not home.exists():
+    if name == LAST_RELEASE and not (home / "router").exists():
+        shutil.rmtree(home, ignore_errors=True)
         clone = ["git", "clone", "--quiet", "--no-checkout", Path(__file__).parents[2], home]
         subprocess.run(clone, check=True)
         subprocess.run(["git", "-C", home, "checkout", "--quiet", name], check=True)

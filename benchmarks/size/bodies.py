@@ -100,7 +100,7 @@ async def huge_bodies(upstream_url):
                 body, began_at = _encoded(turn() | {field: messages}), monotonic()
                 sending = call(gateway, path, body)
                 (status, reply), stall_ms = await with_longest_stall_ms(gateway, sending)
-                require(status in (200, 413), reply)
+                require(status == (413 if len(messages) == 600_000 else 200), reply)
                 stalls_ms.append(stall_ms)
                 times_s.append(monotonic() - began_at - 0.2)
             yield f"{kind}: longest stall, ms", max(stalls_ms)

@@ -42,12 +42,12 @@ def check_shape(body: bytes, max_depth: int) -> int:
         raise too_many(MAX_OBJECTS, "JSON objects and lists")
     if strings > MAX_MEMBERS:
         _check_members(body)
-    # Each pass takes off the innermost level. Brackets that never close are left to the decoder.
+    # Each pass takes off the innermost level. What never closes is left.
     nested = brackets.translate(_BRACES_AS_BRACKETS)
     for _ in range(max_depth):
         if not (nested := nested.replace(b"[]", b"")):
             break
-    if b"[]" in nested:
+    if b"[]" in nested or nested.count(b"[") > max_depth:
         raise too_deep(max_depth)
     return strings + len(brackets) // 2
 

@@ -85,10 +85,18 @@ def _as_utf8(json: bytes) -> tuple[bytes, int]:
     """The JSON without Unicode escapes, and the most tokens that it can be: one for each byte."""
     pieces, at = [], 0
     while at < len(json):
-        cut = _BETWEEN_CHARACTERS.search(json, at + _STEP_BYTES)
-        start, at = at, cut.start() if cut else len(json)
+        start, at = at, _end_of_step(json, at)
         pieces.append(_unescaped(json[start:at]))
     return b"".join([text for text, _ in pieces]), sum([tokens for _, tokens in pieces])
+
+
+def _end_of_step(json: bytes, start: int) -> int:
+    at = start + _STEP_BYTES
+    if json.startswith(b"\\" * 16, at):
+        # In a run of backslashes, each second one ends a character.
+        return at + (_STEP_BYTES - len(json[start:at].rstrip(b"\\"))) % 2
+    cut = _BETWEEN_CHARACTERS.search(json, at)
+    return cut.start() if cut else len(json)
 
 
 def _unescaped(json: bytes) -> tuple[bytes, int]:

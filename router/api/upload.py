@@ -61,7 +61,7 @@ class Upload:
         max_depth = self._gateway.config.limits.json_depth
         if len(body) >= _COUNTED_FROM_BYTES:
             await self._weigh(body, max_depth)
-        elif body.count(b"{") + body.count(b"[") > max_depth:
+        elif _count_brackets(body) > max_depth:
             check_shape(body, max_depth)
         return body
 
@@ -79,7 +79,8 @@ class Upload:
         may_be_numbers = len(body) > 2 * _HUGE_COMMAS
         is_huge = len(body) > _HUGE_BYTES or (may_be_numbers and body.count(b",") > _HUGE_COMMAS)
         check = partial(check_shape, body, max_depth)
-        allocations = await self._in_worker(check) if is_huge else check()
+        is_slow = is_huge or _count_brackets(body) > _HUGE_ALLOCATIONS
+        allocations = await self._in_worker(check) if is_slow else check()
         self._hold(_ALLOCATION_BYTES * allocations)
         self._is_huge = is_huge or allocations > _HUGE_ALLOCATIONS
 
@@ -128,6 +129,11 @@ class Upload:
                 f"{limits.total_body_bytes} bytes (limits.total_body_bytes). Try again later."
             )
             raise ApiError(503, "overloaded", message, retry_after_s=1)
+
+
+def _count_brackets(body: bytes) -> int:
+    """Those inside strings too, which makes it quick."""
+    return body.count(b"{") + body.count(b"[")
 
 
 def _hung_up() -> ApiError:

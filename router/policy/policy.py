@@ -28,7 +28,7 @@ from router.policy.queue import Queue, overdue_at
 from router.policy.scaling.advisor import Advice, Scale
 from router.policy.scaling.scaling import Scaling
 from router.policy.score import Option, Ranking
-from router.policy.shortlist import Shortlist
+from router.policy.shortlist import Shortlister
 from router.policy.types import (
     Candidate,
     Decision,
@@ -53,7 +53,7 @@ class Policy:
         self._endpoints: dict[str, EndpointModel] = {}
         # Where each open flight is. That endpoint may have been removed since.
         self._flights: dict[Flight, EndpointModel] = {}
-        self._shortlist = Shortlist(self._endpoints, rng)
+        self._shortlist = Shortlister(self._endpoints, rng)
         self._queue = Queue()
         self._hedger = Hedger()
         self._lengths = LengthModel()
@@ -113,6 +113,9 @@ class Policy:
         endpoints = shortlist or self._shortlist.all_for(request)
         ranking, rejected = self._rank(request, endpoints, now, score_all)
         ranking.is_shortlist = bool(shortlist)
+        if shortlist and not ranking.options:
+            # Whether to retry, and which error to give, depends on every endpoint's verdict.
+            ranking, rejected = self._rank(request, self._shortlist.all_for(request), now, False)
         options, candidates = ranking.options, ranking.candidates + rejected
         if not options:
             refusal = refusal_for(rejected)

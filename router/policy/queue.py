@@ -122,11 +122,7 @@ class Queue:
             for option in options:
                 if option.candidate.verdict == "no_quota":
                     option.endpoint.quota.reserve_for(request, now)
-        endpoints: Hashable = frozenset(option.endpoint for option in options)
-        if ranking.is_shortlist:
-            # It differs each time, so what rules endpoints out stands in for it.
-            only, ignore = request.constraints.only, request.constraints.ignore
-            endpoints = request.model, frozenset(request.ruled_out), only, ignore
+        endpoints = _usable_endpoints(request, ranking)
         team = request.team if request.over_share else None
         lane = (endpoints, team, budget.class_name, budget.on_miss, hold.reason, request.late)
         needs_room = any(
@@ -240,6 +236,16 @@ def overdue_at(request: Request, settings: Settings) -> float:
     """From then on the request is not held to save money, and is protected from starvation."""
     longest_s = max(request.budget.longest_s, tuning.OVERDUE_AFTER_S)
     return request.arrived_at + (settings.max_hold_s or longest_s)
+
+
+def _usable_endpoints(request: Request, ranking: Ranking) -> Hashable:
+    if not ranking.is_shortlist:
+        return frozenset(option.endpoint for option in ranking.options)
+    # A shortlist differs each time, so what rules endpoints out stands in for it.
+    specs, constraints = (option.endpoint.spec for option in ranking.options), request.constraints
+    sorts = frozenset((spec.price, spec.context_tokens) for spec in specs)
+    ruled_out = frozenset([*request.ruled_out, *request.ruled_out_endpoints])
+    return request.model, sorts, ruled_out, constraints.only, constraints.ignore
 
 
 def _hold_s(request: Request, ranking: Ranking, now: float) -> float:

@@ -17,7 +17,7 @@ from router.policy.model.endpoint import EndpointModel
 from router.policy.types import Request
 
 
-class Shortlist:
+class Shortlister:
     def __init__(self, endpoints: Mapping[str, EndpointModel], rng: Random) -> None:
         self._endpoints, self._rng = endpoints, rng
         # Both are by a request's backends.
@@ -71,11 +71,10 @@ class Shortlist:
         self, request: Request, group: list[EndpointModel], now: float
     ) -> list[EndpointModel]:
         start, sample = self._rng.randrange(len(group)), []
-        # One for each verdict, so that a refusal or a wait still has its reason.
-        passed_over: dict[str, EndpointModel] = {}
+        passed_over: defaultdict[Hashable, list[EndpointModel]] = defaultdict(list)
         for endpoint in group[start:] + group[:start]:
             if verdict := _why_passed_over(request, endpoint, now):
-                passed_over.setdefault(verdict, endpoint)
+                passed_over[verdict].append(endpoint)
                 continue
             sample.append(endpoint)
             if len(sample) == tuning.SAMPLED_ENDPOINTS:
@@ -86,17 +85,22 @@ class Shortlist:
             latency_s = batch.backlog_s(now) + request.output_tokens * batch.step_s()
             return batch.sequences >= batch.slots, latency_s
 
+        def back_at(endpoint: EndpointModel) -> float:
+            return max(endpoint.health.resting_until, now + endpoint.quota.wait_s(request, now))
+
+        # The request may have to wait for one that was passed over, so each reason keeps one.
+        awaited = [min(alike, key=back_at) for alike in passed_over.values()]
         # Without some at random, one that is believed slow would never be probed.
         best = nsmallest(tuning.BEST_ENDPOINTS, sample, key=rough_latency)
-        return [*best, *sample[: tuning.RANDOM_ENDPOINTS], *passed_over.values()]
+        return [*best, *sample[: tuning.RANDOM_ENDPOINTS], *awaited]
 
 
-def _why_passed_over(request: Request, endpoint: EndpointModel, now: float) -> str:
+def _why_passed_over(request: Request, endpoint: EndpointModel, now: float) -> Hashable:
     spec = endpoint.spec
-    if why := why_rejected(request, spec, endpoint.health, now) or why_blocked(
-        request, endpoint, now
-    ):
-        return why[0]
+    if rejected := why_rejected(request, spec, endpoint.health, now):
+        return rejected[0]
+    blocked = why_blocked(request, endpoint, now)
+    verdict = blocked[0] if blocked else None
     # The filter tries the longest context even if it seems too short, so keep one of each length.
     context = spec.context_tokens or inf
-    return f"too_long {context}" if context < context_needed(request, spec) else ""
+    return (verdict, context) if context < context_needed(request, spec) else verdict

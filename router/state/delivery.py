@@ -37,6 +37,10 @@ class Delivery:
     def has_backlog(self) -> bool:
         return bool(self._unsent_inherited) or len(self._changed) > _BATCH_ROWS
 
+    @property
+    def has_unsent_inherited(self) -> bool:
+        return bool(self._unsent_inherited)
+
     def inherit(self, rows: list[Row]) -> None:
         self._inherited, self._unsent_inherited = rows, list(rows)
 

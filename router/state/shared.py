@@ -222,7 +222,8 @@ class SharedAccounts:
             for (account, sent_usd), balance in zip(own_usd.items(), answer.balances, strict=True):
                 account.day.synced_spent_usd = balance.day_usd
                 account.month.synced_spent_usd = balance.month_usd
-                if trusted:
+                # Until the store has all of the ledger's rows, its spend may be too low.
+                if trusted and not self._delivery.has_unsent_inherited:
                     _apply_balance(account, balance, account.own_usd - sent_usd)
         if not trusted:
             if batch is not HELD_BACK and (batch.is_backlog or self._back_since is None):

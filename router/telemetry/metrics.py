@@ -103,7 +103,7 @@ _HISTOGRAMS = {
     "event_loop_lag_seconds": "How late a timer ran, sampled ten times a second.",
 }
 _PIECE_SAMPLES = 200
-# With more spend caps than this, those with no spend have no series.
+# With more spend caps than this, those of keys and teams with no spend have no series.
 _MAX_UNUSED_CAPS = 200
 _KINDS = {"counter": _COUNTERS, "gauge": _GAUGES, "histogram": _HISTOGRAMS}
 
@@ -281,7 +281,8 @@ class GatewayCollector(Collector):
 
     def _state(self) -> Readings:
         stores, caps = self.accounts.store_statuses.items(), self.accounts.local.caps()
-        shown = [cap for cap in caps if cap.spent_usd or len(caps) <= _MAX_UNUSED_CAPS]
+        are_few = len(caps) <= _MAX_UNUSED_CAPS
+        shown = [it for it in caps if are_few or it.spent_usd or it.account.scope == "backend"]
         yield "state_up", _by("store", {name: not status.problem for name, status in stores})
         yield "spend_cap_usd", ((_cap_labels(cap), cap.limit_usd) for cap in shown)
         yield "spend_cap_used_usd", ((_cap_labels(cap), cap.spent_usd) for cap in shown)

@@ -146,6 +146,7 @@ async def test_the_policy_is_told_of_history_and_media(monkeypatch):
 @pytest.mark.parametrize("ensure_ascii", [True, False])
 def test_a_prompt_measures_the_same_however_it_is_cut_into_steps(monkeypatch, ensure_ascii):
     text = 'é語😀😀\\u00e9 \\\\"\x01 plain words, then 語語語' * 300
+    text += "\\" * 50 + "u0041 and é"
     messages = [{"role": "user", "content": text}]
     body = json.dumps({"model": "chat", "messages": messages}, ensure_ascii=ensure_ascii).encode()
     whole = measures(parse_chat(body)[1])

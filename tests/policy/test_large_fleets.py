@@ -56,7 +56,8 @@ def test_a_fleet_that_is_all_out_of_rotation_is_unavailable():
     desk = Desk(*engines(100))
     for health in desk.health.values():
         health.draining = True
-    assert desk.route().action == "unavailable"
+    refusal = desk.route()
+    assert (refusal.action, len(refusal.candidates)) == ("unavailable", 100)
 
 
 def test_a_backend_that_the_caller_prefers_is_found_among_many_alike():
@@ -76,6 +77,20 @@ def test_every_slot_is_used_and_those_that_wait_get_the_next_in_order():
         desk.answer(ended, tokens=1)
         (decision,) = desk.wait(0)
         assert (decision.request, decision.chosen.endpoint) == (request, ended.chosen.endpoint)
+
+
+def test_a_long_prompt_waits_for_the_one_long_endpoint_and_holds_up_no_short_one():
+    *short, long = engines(20, context_tokens=4000, max_in_flight=1)
+    desk = Desk(*short, replace(long, context_tokens=9000))
+    assert desk.route(tokens=5000).chosen.endpoint == long.name
+    running = []
+    for _ in short:
+        assert desk.route(tokens=5000).action == "hold"
+        running.append(desk.route())
+    desk.now += 0.001
+    waiting = desk.route().request
+    desk.answer(running[0], tokens=1)
+    assert [it.request for it in desk.wait(0)] == [waiting]
 
 
 def test_an_answer_on_another_backend_does_not_make_a_queue_due():

@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 
 from router.policy import tuning
-from router.policy.scaling.overflow import Misses, Observed, Spill
+from router.policy.scaling.overflow import MissOverflow, Observed, SpillOverflow
 from router.policy.scaling.period import Period
 from router.policy.scaling.trend import Trend
 
@@ -67,7 +67,7 @@ class Advisor:
         self.has_seen_replica = False
         self._window: deque[Observed] = deque(maxlen=_WINDOW_PERIODS)
         self._total = Period()
-        self._spill, self._misses = Spill(), Misses()
+        self._spill, self._misses = SpillOverflow(), MissOverflow()
         # What could spill, and the multiple of it to expect once a new replica has started.
         self._trend, self._growth = Trend(), 1.0
         self._replicas = 0

@@ -103,8 +103,8 @@ class Overflow(ABC):
         return lost_share
 
 
-class Spill(Overflow):
-    """Dollars paid to a dearer backend. `Misses` errs on the safe side; this aims to be exact."""
+class SpillOverflow(Overflow):
+    """Dollars paid to a dearer backend. Misses are overstated to be safe, but not these."""
 
     def __init__(self) -> None:
         super().__init__(tuning.SPILL_NOISE, tuning.SPILL_CAPACITY_FACTOR)
@@ -146,7 +146,7 @@ class Spill(Overflow):
         return mixed_share + tuning.CLASSES_APART_SHARE * (apart_share - mixed_share)
 
 
-class Misses(Overflow):
+class MissOverflow(Overflow):
     """Budgets of requests that have nowhere to spill."""
 
     def __init__(self) -> None:
