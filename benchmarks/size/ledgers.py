@@ -60,7 +60,7 @@ async def start_with_store(upstream_url):
         async def start_s(**state):
             async with _started(upstream_url, folder, **state) as gateway:
                 _, reply = await call(gateway, "/admin/usage?group_by=", key=f"{KEY}-ops")
-                require(json.loads(reply)["total"]["requests"] == 10 * 7 * KEYS, reply)
+                require(b'"requests":%d,' % (10 * 7 * KEYS) in reply, reply)
                 return gateway.start_s
 
         _fill(folder, "usage", days=7)

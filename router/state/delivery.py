@@ -41,6 +41,10 @@ class Delivery:
     def has_unsent_inherited(self) -> bool:
         return bool(self._unsent_inherited)
 
+    @property
+    def is_at_last_batch(self) -> bool:
+        return len(self._unsent_inherited) <= _BATCH_ROWS
+
     def inherit(self, rows: list[Row]) -> None:
         self._inherited, self._unsent_inherited = rows, list(rows)
 

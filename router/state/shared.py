@@ -14,7 +14,6 @@ When the store has lost data, a replica recovers in four steps, so that the repl
 
 import asyncio
 from contextlib import suppress
-from math import inf
 from time import monotonic
 
 from backends.tasks import keep_running
@@ -81,12 +80,10 @@ class SharedAccounts:
     async def start(self, inherited: list[Row]) -> None:
         self._delivery.inherit(inherited)
         await self._sync()
-        # Reading every cap takes longer than delivering a batch, so it waits for the last one.
-        self._refresh_at = inf
         while self._delivery.has_backlog and not self.status.problem:
-            await self._sync()
-        self._refresh_at = 0.0
-        if inherited and not self.status.problem:
+            # Reading every cap takes longer than a batch does, so only the last one must.
+            if self._delivery.is_at_last_batch:
+                self._refresh_at = 0.0
             await self._sync()
         self._task = keep_running("syncs with the shared store", self._run)
         self.gossip.start()

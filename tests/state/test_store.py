@@ -11,6 +11,7 @@ from router.cli.check_store import check_store
 from router.cli.findings import show
 from router.config.load import ConfigError
 from router.state import shared
+from router.state.store import Store
 from tests.support.accounts import (
     accounts_for,
     attempt,
@@ -200,6 +201,27 @@ async def test_a_store_that_restarts_empty_counts_what_each_replica_spent_meanwh
 
         assert await refusal(reserve(a, 3.5))
         await serve(a, 3)
+
+
+async def test_a_store_that_fails_while_a_start_refills_it_resets_no_cap(
+    valkey, tmp_path, monkeypatch
+):
+    config = config_with(CAP, url=valkey.url, when_down="allow", timeout_s=30)
+    async with accounts_for(config, tmp_path) as accounts:
+        await serve(accounts, 4)
+        await serve(accounts, 5, request_for(model="other"))
+    valkey.client.flushall()
+    real_sync = Store.sync
+
+    async def sync_then_die(store, update):
+        result = await real_sync(store, update)
+        valkey.kill()
+        return result
+
+    monkeypatch.setattr(Store, "sync", sync_then_die)
+    monkeypatch.setattr("router.state.delivery._BATCH_ROWS", 1)
+    async with accounts_for(config, tmp_path) as accounts:
+        assert await refusal(reserve(accounts, 2))
 
 
 async def test_a_store_that_goes_back_to_a_snapshot_is_brought_up_to_date(valkey):
