@@ -8,7 +8,7 @@ CASES = {"chat": (3, 2), "standard": (4, 3), "voice": (3, 3), "agents": (4, 3)}
 SETTLE_S = {"agents": 400}
 
 
-def measure(name, load, replicas, measured_s, seed=1):
+def measure(name, load, replicas, measured_s=900, seed=1):
     """The bill for an hour, and the mean saving that the advice gave for one more replica."""
     traffic, settle_s, savings = TRAFFIC[name], SETTLE_S.get(name, 100), []
     until_s = settle_s + measured_s
@@ -25,20 +25,26 @@ def measure(name, load, replicas, measured_s, seed=1):
     return replicas * traffic.gpu.price.hourly + spill_usd, sum(savings) / len(savings)
 
 
-def saving(name, load, replicas, measured_s=900):
+def saving(name, load, replicas, measured_s):
     """What one more replica was predicted to save in an hour, and what it saved."""
-    bill_usd, predicted_usd = measure(name, load, replicas, measured_s)
-    return predicted_usd, bill_usd - measure(name, load, replicas + 1, measured_s)[0]
+    return _saving(*(measure(name, load, it, measured_s) for it in (replicas, replicas + 1)))
+
+
+def _saving(measured, with_one_more):
+    bill_usd, predicted_usd = measured
+    return predicted_usd, bill_usd - with_one_more[0]
 
 
 def steady_table(pool):
     yield "Traffic", "Replicas", "Predicted saving, USD an hour", "Real saving", "Error"
     runs = {
-        (name, count): pool.submit(saving, name, load, count)
+        (name, count): pool.submit(measure, name, load, count)
         for name, (load, most) in CASES.items()
-        for count in range(1, most + 1)
+        for count in range(1, most + 2)
     }
     for (name, count), run in runs.items():
-        predicted, real = run.result()
+        if not (larger := runs.get((name, count + 1))):
+            continue
+        predicted, real = _saving(run.result(), larger.result())
         error = f"{(predicted - real) / abs(real):+.0%}"
         yield f"`{name}`", f"{count} to {count + 1}", f"{predicted:.2f}", f"{real:.2f}", error

@@ -48,7 +48,8 @@ def check_shape(body: bytes, max_depth: int) -> int:
         if not (nested := nested.replace(b"[]", b"")):
             break
     if b"[]" in nested or nested.count(b"[") > max_depth:
-        raise too_deep(max_depth)
+        message = f"The request body nests more than {max_depth} levels deep (limits.json_depth)."
+        raise invalid(message, code="json_too_deep")
     return strings + len(brackets) // 2
 
 
@@ -85,13 +86,6 @@ def has_long_number(value: Raw) -> bool:
 
 def too_many(most: int, things: str) -> ApiError:
     return ApiError(413, "request_too_large", f"The request body holds over {most} {things}.")
-
-
-def too_deep(max_depth: int) -> ApiError:
-    return invalid(
-        f"The request body nests more than {max_depth} levels deep (limits.json_depth).",
-        code="json_too_deep",
-    )
 
 
 def _outside_strings(json: bytes, unwanted: bytes) -> tuple[bytes, int]:

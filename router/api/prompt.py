@@ -83,6 +83,8 @@ def _stand_in(part: bytes) -> bytes:
 
 def _as_utf8(json: bytes) -> tuple[bytes, int]:
     """The JSON without Unicode escapes, and the most tokens that it can be: one for each byte."""
+    if len(json) <= _STEP_BYTES:
+        return _unescaped(json)
     pieces, at = [], 0
     while at < len(json):
         start, at = at, _end_of_step(json, at)

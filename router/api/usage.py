@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from router.api.completions import CallerRules
 from router.errors import invalid
 from router.gateway import Gateway
-from router.state.export import Export
+from router.state.export import Export, owner_asked_for
 from router.state.usage import LABEL_NAMES, Caller
 
 _LABELS = ", ".join(LABEL_NAMES)
@@ -44,8 +44,7 @@ async def _report(
     given = query.model_dump(by_alias=True, exclude_none=True)
     only = {name: value for name, value in given.items() if name in LABEL_NAMES}
     days = query.first_day.isoformat(), query.last_day.isoformat()
-    of = Caller(query.key or "", query.team or "") if query.key or query.team else None
-    usage = await gateway.accounts.usage(*days, caller, of)
+    usage = await gateway.accounts.usage(*days, caller, owner_asked_for(only))
     return await asyncio.to_thread(write, Export(usage, only, by, caller))
 
 

@@ -85,11 +85,11 @@ class Shortlister:
             latency_s = batch.backlog_s(now) + request.output_tokens * batch.step_s()
             return batch.sequences >= batch.slots, latency_s
 
-        def back_at(endpoint: EndpointModel) -> float:
+        def usable_at(endpoint: EndpointModel) -> float:
             return max(endpoint.health.resting_until, now + endpoint.quota.wait_s(request, now))
 
         # The request may have to wait for one that was passed over, so each reason keeps one.
-        awaited = [min(alike, key=back_at) for alike in passed_over.values()]
+        awaited = [min(alike, key=usable_at) for alike in passed_over.values()]
         # Without some at random, one that is believed slow would never be probed.
         best = nsmallest(tuning.BEST_ENDPOINTS, sample, key=rough_latency)
         return [*best, *sample[: tuning.RANDOM_ENDPOINTS], *awaited]

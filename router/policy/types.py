@@ -67,10 +67,6 @@ class EndpointSpec:
     # A token limit that it cannot allow is lowered, and does not rule it out.
     clamps_max_tokens: bool = False
 
-    def __hash__(self) -> int:
-        # Hashing every field takes ten times as long, for each endpoint after each failure.
-        return hash(self.name)
-
     @property
     def is_owned(self) -> bool:
         """Whether it is the operator's own engine, of limited size, and not a provider's API."""

@@ -35,7 +35,7 @@ class Delivery:
 
     @property
     def has_backlog(self) -> bool:
-        return bool(self._unsent_inherited) or len(self._changed) > _BATCH_ROWS
+        return self.has_unsent_inherited or len(self._changed) > _BATCH_ROWS
 
     @property
     def has_unsent_inherited(self) -> bool:

@@ -38,7 +38,7 @@ class Export:
         total = _columns(sum(groups.values(), Totals()))
         report = {"object": "list", "data": self._rows(groups), "total": total}
         # Idle time is nobody's, and takes every row to work out.
-        is_of_one = self._caller or self._only.get("key") or self._only.get("team")
+        is_of_one = self._caller or owner_asked_for(self._only)
         return msgspec.json.encode(report if is_of_one else report | self._idle())
 
     def csv(self) -> bytes:
@@ -88,6 +88,12 @@ class Export:
 
         rows = [dict(zip(by, it, strict=True)) | columns(groups[it]) for it in sorted(groups)]
         return {"idle": rows, "idle_total": columns(billed)}
+
+
+def owner_asked_for(only: Mapping[str, str]) -> Caller | None:
+    """The key or team that the filters name. Only its rows need be read."""
+    owner = Caller(only.get("key", ""), only.get("team", ""))
+    return owner if any(owner) else None
 
 
 def _columns(totals: Totals) -> dict[str, float]:

@@ -130,7 +130,9 @@ class Advisor:
         advised = self._allowed(self.advice.desired.replicas if self.advice else self._replicas)
         self._growth = self._trend.growth(self.scale.startup_s + tuning.SCALING_WINDOW_S)
         self._update_balances(advised, now)
-        best, soon_best = (self._best(advised, _WHOLE_WINDOW, now, it) for it in (1, self._growth))
+        best = soon_best = self._best(advised, _WHOLE_WINDOW, now)
+        if self._growth > 1:
+            soon_best = self._best(advised, _WHOLE_WINDOW, now, self._growth)
         desired = self._outlook(self._next(advised, soon_best.replicas, now))
         is_for_trend = max(present.replicas, best.replicas) < desired.replicas <= soon_best.replicas
         reason = "trend" if is_for_trend else self._reason(present, desired, best, one_more)
@@ -144,9 +146,8 @@ class Advisor:
         def rank(it: Outlook) -> tuple[float, float]:
             if it.replicas < advised and self._is_risky(it, now):
                 return inf, inf
-            return max(it.miss_ratio, 1.0), it.usd_per_hour + abs(
-                it.replicas - advised
-            ) * change_usd
+            changes = abs(it.replicas - advised)
+            return max(it.miss_ratio, 1.0), it.usd_per_hour + changes * change_usd
 
         counts = {advised + step for step in range(-2, 4)}
         counts |= {round(advised * factor) for factor in tuning.SCALING_FACTORS}
@@ -176,11 +177,10 @@ class Advisor:
         before, self._balances_usd = self._balances_usd, {}
         for fewer, it in pairwise(outlooks):
             saved_usd = min((fewer.usd_per_hour - it.usd_per_hour) * seconds / 3600, most_saved_usd)
-            # The first clip drops a balance from before the replica came or went.
             clip = min if it.replicas <= advised else max
-            self._balances_usd[it.replicas] = clip(
-                clip(before.get(it.replicas, 0), 0) + saved_usd, 0
-            )
+            # A balance from before the replica came or went has the wrong sign, and is dropped.
+            balance_usd = clip(before.get(it.replicas, 0), 0)
+            self._balances_usd[it.replicas] = clip(balance_usd + saved_usd, 0)
 
     def _next(self, advised: int, best: int, now: float) -> int:
         """A replica comes or goes once not changing has cost about as much as changing would.
