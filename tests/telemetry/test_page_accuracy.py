@@ -285,6 +285,18 @@ async def test_every_miss_can_be_paged_to_and_an_id_is_found_under_any_filter(pa
         await expect(rows.locator(".tag")).to_have_text(["met"])
 
 
+async def test_a_browser_gets_only_the_decisions_of_the_key_that_it_asks_for(page):
+    async with Scripted() as up, gateway_for({"gpu": up.config()}, keys=KEYS) as served:
+        for key in ("web", "indexer"):
+            await served.chat(bearer(key))
+        await page.set_extra_http_headers(bearer("ops"))
+        try:
+            reply = await page.goto(f"{served.url}/admin/decisions?key=web")
+            assert [it["key"] for it in (await reply.json())["data"]] == ["web"]
+        finally:
+            await page.set_extra_http_headers({})
+
+
 async def test_rows_stand_still_under_keyboard_focus(page):
     async with Scripted() as up, gateway_for({"gpu": up.config()}) as served:
         await served.chat(model="chat:batch")
