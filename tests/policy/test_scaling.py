@@ -3,6 +3,7 @@
 from dataclasses import replace
 from random import Random
 
+import msgspec
 import pytest
 
 from backends.sim.fleet import GPU
@@ -14,6 +15,7 @@ from router.api.capacity import explain
 from router.lab import virtual
 from router.policy.policy import Policy
 from router.policy.scaling.advisor import Advisor, Scale
+from router.policy.scaling.counting import RequestPart
 from router.policy.scaling.period import Period
 from router.policy.scaling.trend import Trend
 from router.policy.types import Constraints, Settings
@@ -235,3 +237,15 @@ def test_a_peer_of_another_release_is_passed_over(report):
     export = desk.policy.export_shared(desk.now) | {"scaling": report}
     desk.policy.import_shared({"old": export}, desk.now)
     assert desk.policy.scaling_advice(desk.now)["gpu"].reason == "measuring"
+
+
+def test_a_burst_is_sampled_and_still_counted_whole(monkeypatch):
+    counted, count = [], RequestPart.count
+    monkeypatch.setattr(RequestPart, "count", lambda it, *args: counted.append(count(it, *args)))
+    desk = Desk(replace(OWNED, price=Price(hourly=1)))
+    desk.policy.scale({"gpu": CHEAP})
+    for _ in range(6000):
+        desk.policy.finish(desk.route().flight, "unsent", None, desk.now)
+    period = desk.policy.export_shared(desk.now + 11)["scaling"]["backends"]["gpu"]["period"]
+    assert sum(msgspec.convert(period, Period).stuck) == pytest.approx(6000, rel=0.1)
+    assert len(counted) < 2000

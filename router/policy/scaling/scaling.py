@@ -73,6 +73,8 @@ class Scaling:
         self._catch_up(now)
         if (parts := self._parts.get(request)) is None:
             self._requests += 1
+            if self._requests > 2 * tuning.SAMPLED_REQUESTS * self._weight:
+                self._weight *= 2  # Traffic has jumped since the last period.
             parts = self._parts[request] = []
             if self._rng.random() * self._weight < 1:
                 backends = {
@@ -91,7 +93,7 @@ class Scaling:
         """An answer too long for its budget even on an idle engine is no reason for a replica."""
         request = flight.request
         # Only the misses of requests with nowhere to spill are counted.
-        if any(not part.spill_usd for part in self._parts.get(request, ())):
+        if (parts := self._parts.get(request)) and not all(part.spill_usd for part in parts):
             ttft_s, step_s = forecasts.idle_times(request, endpoint.speed, flight.forecast)
             tokens = usage.output_tokens // request.choices
             latency_s = ttft_s + step_s * (tokens - 1)
