@@ -107,13 +107,18 @@ class Account:
         self.own_usd = 0.0
         self.own_reserved_usd = self.others_reserved_usd = 0.0
         self.reservations = 0
+        self._limits: tuple[float | None, ...] = (None,) * 4
 
     @property
     def reserved_usd(self) -> float:
         return self.own_reserved_usd + self.others_reserved_usd
 
     def limit(self, caps: SpendCaps, rates: Rates) -> None:
-        self.caps = []
+        # A reload calls this for thousands of accounts, of which few have changed.
+        given = caps.day, caps.month, rates.requests_per_minute, rates.tokens_per_minute
+        if given == self._limits:
+            return
+        self._limits, self.caps = given, []
         for cap, limit_usd in ((self.month, caps.month), (self.day, caps.day)):
             if limit_usd is None:
                 cap.synced_usd = None
