@@ -26,6 +26,7 @@ from backends.errors import (
     UpstreamError,
 )
 
+_MAX_PLACEHOLDER_CHARS = 5
 _MAX_MESSAGE_CHARS = 600
 _TOO_LONG = re.compile(
     r"maximum context length|maximum model length|cannot be greater than max_model_len"
@@ -47,7 +48,7 @@ _ACCOUNT_CODE = re.compile(
     r"|(account|organization)_(deactivated|delinquent|restricted|suspended)"
     r"|model_terms_required"
 )
-# Only a message's start is the server's own. The rest may quote a caller, who must bench nobody.
+# Matched only at the start. The rest may quote a caller, who must not be able to block a backend.
 _ACCOUNT_MESSAGE = re.compile(
     r"(your |this )?(credit balance is|API key (is )?not valid|(account|organi[sz]ation) "
     r"(has been|is) (blocked|deactivated|disabled|restricted|suspended))",
@@ -109,7 +110,9 @@ class ErrorReply:
 
         def scrub(text: str) -> str:
             for secret in secrets:
-                text = text.replace(secret, "[key]")
+                # A placeholder key, such as `x`, must not garble the words that tell errors apart.
+                form = r"(?<!\w){}(?!\w)" if len(secret) <= _MAX_PLACEHOLDER_CHARS else "{}"
+                text = re.sub(form.format(re.escape(secret)), "[key]", text, flags=re.ASCII)
             return _ACCOUNT_IDS.sub("[account]", text)
 
         return replace(

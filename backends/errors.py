@@ -6,8 +6,8 @@ UpstreamError
 ├── Unsuited        this backend cannot take this request: try another
 │   ├── TooLong     ... one with a longer context
 │   ├── NoAdapter   ... one that has loaded its LoRA adapter
-│   └── Unsupported ... and if that serves it, count it against this one
-├── Busy            full or rate-limited: try another, and let this one rest
+│   └── Unsupported it lacks a feature, which counts as a failure if another serves it
+├── Busy            full or rate-limited: try another, and put this one in cooldown
 └── Broken          try another, and count it against this one's health
     ├── Unreachable nothing was sent
     ├── Blocked     it serves nothing until the operator sees to the account or the deployment

@@ -1,4 +1,4 @@
-"""What sets a request apart from plain chat. A server can fail one sort and serve the rest."""
+"""What sets a request apart from plain chat. A server can fail one feature and serve the rest."""
 
 from msgspec import Raw
 
@@ -21,8 +21,11 @@ _MAX_TOKENS_STEPS = (4096, 16_384, 65_536)
 
 def features_of(payload: Payload) -> Features:
     options = payload.options
-    in_use = [name for name in options.keys() - _ORDINARY if options[name] is not False]
-    names = [name if name in _KNOWN else "other fields" for name in in_use]
+    names = [
+        name if name in _KNOWN else "other fields"
+        for name, value in options.items()
+        if name not in _ORDINARY and value is not False
+    ]
     if options.get("temperature") == 0:
         names.append("temperature 0")
     if options.get("tool_choice") not in (None, "auto", "none"):

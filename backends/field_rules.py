@@ -1,8 +1,10 @@
 """The changes that an operator allows to a request's fields, for one backend."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec.structs import replace
 
 from backends.payload import Payload
 

@@ -3,13 +3,13 @@
 import asyncio
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from decimal import Decimal
 from importlib import import_module
 from typing import Any, ClassVar
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from backends.error_replies import ErrorReply
 from backends.errors import (
@@ -193,7 +193,9 @@ class Groq(Upstream):
                 return payload
         options = dict(payload.options)
         del options["chat_template_kwargs"]
-        if effort and "reasoning_effort" not in options:
+        if effort and self._drops_effort:
+            changes.append("dropped chat_template_kwargs")
+        elif effort and "reasoning_effort" not in options:
             options["reasoning_effort"] = effort
             changes.append("translated chat_template_kwargs to reasoning_effort")
         return replace(payload, options=options)
@@ -202,15 +204,15 @@ class Groq(Upstream):
         options = payload.options
         if isinstance(stop := options.get("stop"), list) and len(stop) > _MAX_STOPS:
             return f"allows at most {_MAX_STOPS} stop strings"
-        if len(options.get("tools", ())) > _MAX_TOOLS:
+        if len(tools := options.get("tools", ())) > _MAX_TOOLS:
             return f"allows at most {_MAX_TOOLS} tools"
-        if any(tool.get("type") == "custom" for tool in options.get("tools", ())):
+        if tools and any(tool.get("type") == "custom" for tool in tools):
             return "does not support custom tools"
         if options.get("temperature", 0) > 2:
             return "allows a temperature of at most 2"
         if (effort := options.get("reasoning_effort")) and effort not in self._efforts():
             return lacks("this reasoning_effort with this model", "reasoning_effort")
-        if payload.media - {"image_url"} or (payload.media and self.model.reads_images is False):
+        if payload.media and (payload.media != {"image_url"} or self.model.reads_images is False):
             return "does not support this kind of content part with this model"
         return super()._unsupported(payload)
 

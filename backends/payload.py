@@ -1,11 +1,10 @@
 """A request's content, as it goes upstream, and the size of its prompt."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal
 from zlib import crc32
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 Operation = Literal[
     "chat", "completions", "embeddings", "rerank", "score", "tokenize", "detokenize"
@@ -20,8 +19,7 @@ ASSISTANT = Raw(b'"assistant"')
 _TOKEN_ID_FIELDS = ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids")
 
 
-@dataclass(slots=True)
-class Payload:
+class Payload(Struct):
     # Empty unless the operation is chat.
     messages: list[Message]
     # The body's other fields, less nulls and those that the gateway itself acts on.
@@ -30,25 +28,25 @@ class Payload:
     max_tokens: int | None = None
     operation: Operation = "chat"
     # The fields that hold another operation's text, such as `prompt` or `documents`, still as JSON.
-    texts: dict[str, Raw] = field(default_factory=dict)
+    texts: dict[str, Raw] = {}
     # The prompt is token ids, which mean something only to one model.
     tokenized: bool = False
     # The choices, vectors or scores in a whole answer.
     results: int = 1
     # The types of content part in the messages, other than text.
-    media: set[str] = field(default_factory=set)
+    media: set[str] = set()
     # The name that the answer gives its model. If empty, it gives the upstream's id.
     model: str = ""
     # The id of a LoRA adapter to ask for, in place of the server's own model.
     adapter: str | None = None
-    # A wish for a reasoning effort. Unlike `reasoning_effort` in `options` it rules no backend out:
+    # A preferred reasoning effort. Unlike `reasoning_effort` in `options` it rules no backend out:
     # each is sent the nearest effort that it takes.
     effort_hint: str | None = None
     # Another backend may finish the answer if its stream breaks.
     continuation: bool = False
     # Ask for token counts with every chunk, so that they are known if the stream breaks.
     running_usage: bool = False
-    # Work on all of its messages or fields goes to `backends.worker`.
+    # So large that any pass over its messages or fields runs in `backends.worker`'s thread.
     is_huge: bool = False
     # These six are for the policy's `Request`, which describes them.
     prompts: int = 1

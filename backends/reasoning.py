@@ -23,8 +23,10 @@ class ReasoningField:
 
     def name(self, now: float, besides: Container[str] = ()) -> str | None:
         """`None` if the server takes neither."""
-        names = (it for it in (self.likely, *NAMES) if it not in besides)
-        return next((it for it in names if now >= self._refused_until[it]), None)
+        for name in (self.likely, *NAMES):
+            if name not in besides and now >= self._refused_until[name]:
+                return name
+        return None
 
     def note_refused(self, names: Iterable[str], now: float) -> None:
         """The server rejected a request with these, and served the same one without."""

@@ -247,8 +247,10 @@ class AnswerReader:
 
 
 def _count(counts: Any, *names: str) -> int:
-    values = map(counts.get, names) if isinstance(counts, dict) else ()
-    return next((int(it) for it in values if isinstance(it, int | float) and 0 < it < 2**32), 0)
+    for name in names if isinstance(counts, dict) else ():
+        if isinstance(value := counts.get(name), (int, float)) and 0 < value < 2**32:
+            return int(value)
+    return 0
 
 
 def encode(value: Any) -> bytes:

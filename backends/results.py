@@ -5,7 +5,7 @@ from msgspec import Raw
 
 from backends.error_replies import ErrorReply
 from backends.errors import Broken
-from backends.payload import Operation
+from backends.payload import NULL, Operation
 from backends.replies import MISSHAPEN, AnswerReader, Json
 from backends.types import Usage
 
@@ -63,7 +63,7 @@ class TokenReader(AnswerReader):
             fields: Json = _decode_fields(body)
         except MISSHAPEN:
             raise Broken("sent a reply that is not a JSON object") from None
-        if "error" in fields:
+        if fields.get("error", NULL) != NULL:
             raise self._classify(ErrorReply.from_json(msgspec.json.decode(body)))
         self.finished = True
         return fields

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from msgspec import Struct
+
 Kind = Literal["vllm", "groq", "tpu", "openai"]
 
 # The rule of thumb for text whose tokens nobody has counted.
@@ -24,6 +26,12 @@ class Price:
     def metered(self) -> bool:
         return self.input > 0 or self.output > 0
 
+    def describe(self) -> str:
+        parts = [f"{self.input:g} in, {self.output:g} out per 1M"] if self.metered else []
+        if self.hourly:
+            parts.append(f"{self.hourly:g} an hour")
+        return ", ".join(parts) or "owned"
+
     def cost_usd(
         self, input_tokens: float, output_tokens: float, cached_tokens: float = 0
     ) -> float:
@@ -35,8 +43,7 @@ class Price:
         ) / 1e6
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
+class Usage(Struct, frozen=True):
     """Token counts of one attempt. Cached tokens are part of the input."""
 
     input_tokens: int

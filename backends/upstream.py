@@ -3,13 +3,15 @@
 import asyncio
 import re
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from math import inf
 from time import monotonic
-from typing import Any, ClassVar, NamedTuple, get_args
+from typing import Any, ClassVar, get_args
 from urllib.parse import urlsplit
 
 import msgspec
+from msgspec import Struct
 
 from backends.error_replies import ErrorReply, classify
 from backends.errors import Broken, NoAdapter, Rejected, TimedOut, Unsuited, UpstreamError
@@ -46,7 +48,7 @@ class Target:
     rules: FieldRules = field(default_factory=FieldRules)
 
 
-class Prepared(NamedTuple):
+class Prepared(Struct, frozen=True):
     """A request as it was asked, its body for one server, and what was changed for that server."""
 
     payload: Payload
@@ -85,6 +87,7 @@ class Upstream:
         self._withheld = WITHHELD.union(GUARDED) - self._passed
         # Most requests have none of these, and skip the checks on their values.
         self._checked = (self.unsupported.keys() | GUARDED.keys()) - self._passed
+        self._drops_effort = "reasoning_effort" in target.rules.drop_fields
         # The operations that it has answered.
         self._answered: set[Operation] = set()
 
@@ -167,7 +170,8 @@ class Upstream:
         changes: list[str] = []
         asked, payload = payload, self._adapt(payload, changes)
         body = self._options(payload)
-        if payload.effort_hint and (effort := self._nearest_effort(payload.effort_hint)):
+        hint = None if self._drops_effort else payload.effort_hint
+        if hint and (effort := self._nearest_effort(hint)):
             body.setdefault("reasoning_effort", effort)
         body["model"] = payload.adapter or self.model.id
         if payload.messages:
@@ -216,6 +220,15 @@ class Upstream:
             if request.refused:
                 self.reasoning_field.note_refused(request.refused, monotonic())
         return response
+
+    async def send_once(self, payload: Payload, connect_s: float) -> Response:
+        """For a check. Any status but 200 raises its `UpstreamError`."""
+        request = self.prepare(payload)
+        response = await self.send(request, {}, connect_s)
+        if response.status == 200:
+            return response
+        with closing(response):
+            raise await self.read_error(response, request)
 
     async def read_error(self, response: Response, request: Prepared) -> UpstreamError:
         return self._classify_for(request, await _read_error(response))
@@ -306,8 +319,8 @@ class Upstream:
         return next((kind for kind in kinds if kind not in allowed), None)
 
     def _guards(self, name: str, options: Mapping[str, Any]) -> bool:
-        """Whether this field, with the value that it has here, is kept from the server."""
-        return name in self._withheld
+        """Whether a guarded field is kept from the server, given the value that it has here."""
+        return True
 
     def _options(self, payload: Payload) -> dict[str, Any]:
         options = dict(payload.options)

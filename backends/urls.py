@@ -36,3 +36,7 @@ def versioned_root(url: str, bare_host_path: str = "/v1") -> str:
 def _before_chat_route(url: str) -> str | None:
     url = url.rstrip("/")
     return url.removesuffix(_CHAT_ROUTE) if url.endswith(_CHAT_ROUTE) else None
+
+
+def is_address(host: str) -> bool:
+    return ":" in host or host.replace(".", "").isdigit()

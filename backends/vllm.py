@@ -66,7 +66,7 @@ class Vllm(Upstream):
         return message if name == "reasoning" else super()._with_reasoning_as(name, message)
 
     def _guards(self, name: str, options: Mapping[str, Any]) -> bool:
-        return name in self._withheld and not is_plain(name, options[name])
+        return not is_plain(name, options[name])
 
 
 def parse_load(metrics: bytes) -> EngineLoad | None:

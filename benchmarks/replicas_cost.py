@@ -13,6 +13,7 @@ from time import perf_counter, process_time
 
 import msgspec
 import uvloop
+from msgspec import structs
 
 from backends.types import Price
 from router.config.routing import RoutingConfig
@@ -73,7 +74,7 @@ def busy_policy(endpoints):
         name = f"gpu-{number}"
         policy.add(replace(SPEC, name=name, backend=name, kind="vllm", price=Price()), Health())
     for number in range(endpoints):
-        policy.route(replace(request_for(), backends=[f"gpu-{number}"]), 0.0)
+        policy.route(structs.replace(request_for(), backends=[f"gpu-{number}"]), 0.0)
     return policy
 
 
@@ -97,7 +98,7 @@ def per_decision():
     print(f"\n{'One decision':<36}{'CPU':>20}   (ms)")
     for endpoints in (10, 100, 1000):
         policy = busy_policy(endpoints)
-        request = replace(request_for(), backends=[f"gpu-{n}" for n in range(endpoints)])
+        request = structs.replace(request_for(), backends=[f"gpu-{n}" for n in range(endpoints)])
         before = process_time()
         for _ in range(5000 // endpoints):
             policy.preview(request, 0.01)

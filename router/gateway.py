@@ -15,7 +15,7 @@ from router.config.schema import Config
 from router.dispatch.exchange import Exchange
 from router.dispatch.scheduler import Scheduler
 from router.dispatch.services import Services
-from router.errors import ApiError
+from router.errors import shutting_down
 from router.fleet.fleet import Fleet
 from router.policy.safe import SafePolicy
 from router.state import learned
@@ -29,12 +29,6 @@ _DISCOVERY_WAIT_S = 3.0
 _SAVE_INTERVAL_S = 30.0
 # A bug in the policy can recur for every token. All are counted, and logged this far apart.
 _POLICY_LOG_INTERVAL_S = 10.0
-
-
-def shutting_down() -> ApiError:
-    return ApiError(
-        503, "shutting_down", "The gateway is shutting down. Send it again.", retry_after_s=1
-    )
 
 
 class Gateway:
@@ -51,13 +45,14 @@ class Gateway:
         )
         scheduler = Scheduler(self.policy)
         self.services = Services(config, scheduler, self.fleet, self.accounts, self.telemetry)
-        # Requests that have been let in, from their first byte; and those being dispatched.
+        # Requests that have been let in, from their first byte.
         self.in_flight = 0
-        self.exchanges: set[Exchange] = set()
         # The same requests by their key's name, which a reload or a rotation keeps.
         self.in_flight_by_key: Counter[str] = Counter()
         # The size of those requests' bodies, as far as they have arrived.
         self.held_body_bytes = 0
+        # The requests that have been parsed, so that a shutdown can interrupt them.
+        self.exchanges: set[Exchange] = set()
         self.draining = False
         self._directory = state_directory
         self._policy_log_at = 0.0

@@ -4,8 +4,10 @@ It holds no prompt, answer or key; `key` is the key's name in the config.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from backends.payload import Operation
 from backends.types import EngineLoad, Kind, Price, Quota
@@ -20,8 +22,7 @@ Role = Literal["first", "hedge", "failover", "continuation"]
 EndpointState = Literal["up", "down", "resting", "open", "half_open", "draining", "drained"]
 
 
-@dataclass(slots=True)
-class AttemptRecord:
+class AttemptRecord(Struct):
     """One call to one endpoint. Its times are seconds since the request's arrival."""
 
     backend: str
@@ -62,8 +63,7 @@ class AttemptRecord:
         return "failover" if self.role == "failover" else self.reason
 
 
-@dataclass(slots=True)
-class RequestRecord:
+class RequestRecord(Struct):
     request_id: str
     # Seconds since the Unix epoch.
     arrived_unix_s: float
@@ -84,7 +84,7 @@ class RequestRecord:
     # The last decision, which for a refused request is the only one.
     reason: str = ""
     candidates: Sequence[Candidate] = ()
-    attempts: list[AttemptRecord] = field(default_factory=list)
+    attempts: list[AttemptRecord] = []
     # The backend whose answer or error the caller got; empty if none was tried.
     backend: str = ""
     result: Result = "cancelled"
@@ -104,6 +104,11 @@ class RequestRecord:
     gateway_delay_s: float = 0.0
     # Its place among the recent requests, by when it ended or, while open, by when it began.
     position: int = 0
+
+    @property
+    def answered(self) -> bool:
+        """It has ended, and the caller got a whole answer."""
+        return self.result in ("met", "missed") and self.error_code is None
 
     @property
     def tpot_s(self) -> float | None:

@@ -22,6 +22,7 @@ from backends.http.failures import (
     unreachable,
 )
 from backends.http.response import Response
+from backends.urls import is_address
 
 _MAX_HEADER_BYTES = 256 * 1024
 # How long one address has before the next is tried beside it. RFC 8305 advises this value.
@@ -54,7 +55,7 @@ class Connection(asyncio.Protocol):
         try:
             async with asyncio.timeout(connect_s):
                 peer: dict[str, Any] = {"host": host, "port": port}
-                if not _is_address(host):
+                if not is_address(host):
                     addresses = await loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
                     delay_s = min(_NEXT_ADDRESS_S, connect_s / len(addresses))
                     peer = {"sock": await start_connection(addresses, happy_eyeballs_delay=delay_s)}
@@ -172,10 +173,6 @@ class Connection(asyncio.Protocol):
             self._on_idle(self)
         else:
             self.transport.abort()
-
-
-def _is_address(host: str) -> bool:
-    return ":" in host or host.replace(".", "").isdigit()
 
 
 def _has_unacknowledged_bytes(transport: asyncio.Transport) -> bool:

@@ -10,13 +10,13 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 from starlette.routing import NoMatchFound
 
-from backends.replies import encode
+from backends.replies import Json, encode
 from router.api.admin_teams import ListQuery, TeamLists
 from router.errors import ApiError
 from router.gateway import Gateway
 from router.record import RequestRecord, Result
 from router.telemetry.status import Status
-from router.telemetry.views import Json, describe_decision
+from router.telemetry.views import describe_decision
 
 _MEDIA_TYPES = {
     "html": "text/html",

@@ -10,11 +10,11 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from backends.replies import Json
 from router.config.schema import Config
 from router.gateway import Gateway
 from router.state.limits import Cap
 from router.telemetry.callers import CallerCounters
-from router.telemetry.views import Json
 
 _UNUSED = CallerCounters()
 # A list of what may be shown, so that a secret never is.
@@ -65,7 +65,7 @@ class TeamLists:
         page = _page(query, index.team_texts, self._callers.teams, index.caps["team"])
         for row in page["data"]:
             name = row["name"]
-            weight = index.config.teams[name].weight if name in index.config.teams else 1
+            weight = index.config.weight_of(name)
             row |= {"weight": weight, "keys": len(index.members[name]), "shares": shares[name]}
         return page
 
@@ -79,7 +79,7 @@ class TeamLists:
 
     def backend_caps(self) -> list[Json]:
         return [
-            _describe_cap(it) for caps in self._current().caps["backend"].values() for it in caps
+            describe_cap(it) for caps in self._current().caps["backend"].values() for it in caps
         ]
 
     def _current(self) -> _Index:
@@ -127,11 +127,11 @@ def _describe(name: str, caller: CallerCounters, caps: Sequence[Cap]) -> Json:
         "cost_usd": caller.cost_usd,
         "owned_usd": caller.owned_usd,
         "busy_s": caller.busy_s,
-        "caps": [_describe_cap(cap) for cap in caps],
+        "caps": [describe_cap(cap) for cap in caps],
     }
 
 
-def _describe_cap(cap: Cap) -> Json:
+def describe_cap(cap: Cap) -> Json:
     return {
         "scope": cap.account.scope,
         "name": cap.account.name,

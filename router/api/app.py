@@ -16,10 +16,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from backends.payload import Operation
 from router.api.admin import admin_routes, page_routes
 from router.api.anthropic_errors import MESSAGES_PATH, anthropic_error
-from router.api.asgi import error_headers, request_id
+from router.api.asgi import request_id
+from router.api.caller_rules import CallerRules
 from router.api.capacity import capacity_routes
 from router.api.chat_reply import ChatReply
-from router.api.completions import CallerRules, CompletionRoute, PreviewRoute, TokenCountRoute
+from router.api.completions import CompletionRoute, PreviewRoute, TokenCountRoute
 from router.api.messages.reply import MessagesReply, TokenCountReply
 from router.api.models import describe_model, find_model, names_for
 from router.api.openapi import REPLY_HEADERS, describe_completion_routes
@@ -29,7 +30,7 @@ from router.api.responses.recent import RecentItems
 from router.api.responses.reply import ResponsesReply
 from router.api.upload import small_body
 from router.api.usage import team_usage_routes, usage_routes
-from router.errors import ApiError, invalid
+from router.errors import ApiError, invalid, shutting_down
 from router.gateway import Gateway
 from router.record import EndpointStatus
 
@@ -103,14 +104,14 @@ def _model_routes(gateway: Gateway, rules: CallerRules) -> APIRouter:
     @routes.get("")
     async def list_models(request: Request) -> dict[str, Any]:
         """The models that the caller's key may use, and their aliases other than patterns."""
-        _, key = rules.current().access.authenticate(dict(request.headers.raw))
+        _, key = rules.authenticate(request)
         await gateway.fleet.list_models_again()
         names = names_for(gateway, key)
         return {"object": "list", "data": [entry(name, names[name]) for name in names]}
 
     @routes.get("/{model:path}")
     async def retrieve_model(model: str, request: Request) -> dict[str, Any]:
-        _, key = rules.current().access.authenticate(dict(request.headers.raw))
+        _, key = rules.authenticate(request)
         model_name, _, class_name = await find_model(gateway, model, key)
         return entry(model if class_name is None else model.rpartition(":")[0], model_name)
 
@@ -131,7 +132,7 @@ def _probe_routes(gateway: Gateway) -> APIRouter:
         """The gateway has reached a backend since it started, and is not draining."""
         nonlocal has_reached_backend
         if gateway.draining:
-            raise ApiError(503, "shutting_down", "The gateway is shutting down.")
+            raise shutting_down()
         # A later outage hits every replica alike. If all left their load balancer, callers would
         # get a refused connection in place of the 503 that names the cause.
         has_reached_backend |= any(map(_was_reached, gateway.fleet.statuses()))
@@ -170,7 +171,7 @@ async def _error_response(request: Request, cause: Exception) -> Response:
         error = ApiError(413, "request_too_large", cause.detail)
     else:
         error = ApiError(404, "not_found", _why_not_found(path))
-    headers |= {name.decode(): value.decode() for name, value in error_headers(error)}
+    headers |= {name.decode(): value.decode() for name, value in error.headers()}
     if path.startswith(MESSAGES_PATH) or "anthropic-version" in request.headers:
         headers["request-id"] = headers["x-request-id"]
         return JSONResponse(anthropic_error(error, headers["request-id"]), error.status, headers)

@@ -34,20 +34,6 @@ def request_id(headers: RequestHeaders) -> str:
     return f"req_{getrandbits(96):024x}"
 
 
-def error_headers(error: ApiError) -> Headers:
-    headers = []
-    if error.retry_after_s is not None:
-        headers.append((b"retry-after", b"%d" % math.ceil(error.retry_after_s)))
-    if error.should_retry is not None:
-        headers.append((b"x-should-retry", b"true" if error.should_retry else b"false"))
-    if error.status == 401:
-        headers.append((b"www-authenticate", b"Bearer"))
-    # A retry on the same connection would reach the same stopping replica.
-    if error.status == 408 or error.code == "shutting_down":
-        headers.append((b"connection", b"close"))
-    return headers
-
-
 class Responder:
     """Writes one HTTP response: a JSON value, or a stream of events.
 
@@ -91,7 +77,7 @@ class Responder:
         await self._send_last(body)
 
     async def refuse(self, error: ApiError, headers: Headers = ()) -> None:
-        await self.json(self._error_body(error), [*headers, *error_headers(error)], error.status)
+        await self.json(self._error_body(error), [*headers, *error.headers()], error.status)
 
     async def start(self, headers: Headers, model: str) -> None:
         if not self.streaming:

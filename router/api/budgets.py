@@ -8,7 +8,9 @@ from router.api.key_classes import default_class, enforce_limits, require_class
 from router.api.openrouter import MaxPrice, Provider
 from router.api.overrides import Routing
 from router.config.classes import Restrictions
-from router.config.schema import Config, KeyConfig, ModelConfig, suggest
+from router.config.errors import suggest
+from router.config.keys import KeyConfig
+from router.config.schema import Config, ModelConfig
 from router.errors import invalid
 from router.policy.budget import Budget
 from router.policy.types import Constraints
@@ -58,6 +60,7 @@ class BudgetResolver:
         limits_ms = overrides.latency_ms, overrides.ttft_ms, overrides.tpot_ms
         if any(limits_ms):
             if overrides.class_ is None:
+                # It may be held, unless its class has `hold: false`, which clears `may_queue`.
                 budget = Budget(
                     "custom",
                     max_cost_usd=budget.max_cost_usd,

@@ -5,9 +5,9 @@ from time import monotonic
 
 from fastapi import APIRouter
 
+from backends.replies import Json
 from router.gateway import Gateway
 from router.policy.scaling.advisor import Advice, Outlook, Scale
-from router.telemetry.views import Json
 
 _MISSES = ", for requests that have nowhere to spill and are missing their budgets"
 

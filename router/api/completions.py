@@ -4,13 +4,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from time import monotonic
-from typing import Self
 
 from starlette.types import Receive, Scope, Send
 
-from router.api.access import Access, KeyExpired
+from router.api.access import KeyExpired
 from router.api.asgi import RequestHeaders, request_id
-from router.api.budgets import BudgetResolver
+from router.api.caller_rules import CallerRules
 from router.api.chat_reply import ChatReply
 from router.api.messages.reply import MessagesReply
 from router.api.models import fallbacks_for, find_model, name_for_log, only_model
@@ -19,30 +18,15 @@ from router.api.overrides import add_header_overrides, read_body_overrides
 from router.api.responses.reply import ResponsesReply
 from router.api.translation.tools import ignore_hosted_tools
 from router.api.upload import Upload
-from router.config.schema import Config, KeyConfig
+from router.config.keys import KeyConfig
 from router.dispatch.exchange import Exchange
-from router.errors import ApiError
-from router.gateway import Gateway, shutting_down
+from router.errors import ApiError, shutting_down
+from router.gateway import Gateway
 from router.policy.types import Request
 from router.record import RequestRecord
 from router.telemetry.views import describe_budget, describe_candidate, describe_move
 
 ApiReply = ChatReply | ResponsesReply | MessagesReply
-
-
-class CallerRules:
-    """The keys and classes of whichever config is current."""
-
-    def __init__(self, gateway: Gateway) -> None:
-        self._gateway = gateway
-        self._config: Config | None = None
-
-    def current(self) -> Self:
-        config = self._gateway.config
-        if config is not self._config:
-            self._config, self.access = config, Access(config)
-            self.budgets = BudgetResolver(config, self._gateway.fleet.models)
-        return self
 
 
 @dataclass(slots=True)

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from backends.payload import first_byte
+from backends.worker import yield_to_loop
 from router.api.json_limits import (
     MAX_DIGITS,
     MAX_FIELDS,
@@ -90,6 +91,10 @@ def convert(value: Any, shape: type[T], field: str = "") -> T:
         raise _misshapen(error, field) from None
 
 
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def mend_surrogates(body: bytes) -> bytes:
     """Put U+FFFD for each lone surrogate, which is what is left of an emoji that was cut in two."""
     # NUL is never valid in JSON, so it can stand in for an escaped backslash during the search.
@@ -105,9 +110,12 @@ def mend_surrogates(body: bytes) -> bytes:
 
 def _decode_list_in_steps(raw: Raw, decoder: "msgspec.json.Decoder[Any]", field: str) -> list[Any]:
     items, decoded = _decode_items(raw), []
+    yield_to_loop(raw)
     for at in range(0, len(items), _ITEMS_PER_STEP):
+        step = b"[%b]" % b",".join(items[at : at + _ITEMS_PER_STEP])
+        yield_to_loop(step)
         try:
-            decoded += decoder.decode(b"[%b]" % b",".join(items[at : at + _ITEMS_PER_STEP]))
+            decoded += decoder.decode(step)
         except ValueError as error:
             raise _misshapen(error, field, first_index=at) from None
     return decoded
@@ -115,17 +123,22 @@ def _decode_list_in_steps(raw: Raw, decoder: "msgspec.json.Decoder[Any]", field:
 
 def _decode_any_in_steps(raw: Raw) -> Any:
     if len(raw) > _ONE_STEP_BYTES:
+        yield_to_loop(raw)
         if first_byte(raw) == b"[":
             return [_decode_any_in_steps(item) for item in _decode_items(raw)]
         if first_byte(raw) == b"{":
             return {name: _decode_any_in_steps(it) for name, it in _decode_object(raw).items()}
-    return _any.decode(raw)
+    value = _any.decode(raw)
+    yield_to_loop(raw)
+    return value
 
 
 def _decode_utf8_object(body: bytes) -> dict[str, Raw]:
     fields = _decode_object(body)
     if not body.isascii():
+        yield_to_loop(body)
         body.decode()
+    yield_to_loop(body)
     return fields
 
 

@@ -80,8 +80,11 @@ def _check_members(body: bytes) -> None:
 def has_long_number(value: Raw) -> bool:
     if len(value) <= MAX_DIGITS:
         return False
-    zeros = bytes(value).translate(_DIGITS_AS_ZEROS)
-    return _TOO_MANY_DIGITS in zeros and _TOO_MANY_DIGITS in _outside_strings(zeros, b"")[0]
+    view = memoryview(value)
+    steps = (view[at : at + _STEP_BYTES + MAX_DIGITS] for at in range(0, len(view), _STEP_BYTES))
+    if not any(map(_has_many_digits, steps)):
+        return False
+    return _has_many_digits(_outside_strings(bytes(value), b"")[0])
 
 
 def too_many(most: int, things: str) -> ApiError:
@@ -101,6 +104,10 @@ def _outside_strings(json: bytes, unwanted: bytes) -> tuple[bytes, int]:
         outside.append(b"".join(kept.replace(b'""', b"").split(b'"')[quotes % 2 :: 2]))
         quotes += kept.count(b'"')
     return b"".join(outside), quotes // 2
+
+
+def _has_many_digits(json: bytes | memoryview) -> bool:
+    return _TOO_MANY_DIGITS in bytes(json).translate(_DIGITS_AS_ZEROS)
 
 
 def _count_token_ids(text: Raw) -> int:

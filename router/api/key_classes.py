@@ -28,13 +28,14 @@ def require_class(name: str, allowed: Sequence[str]) -> None:
 
 
 def enforce_limits(overrides: Routing, allowed: Sequence[Budget], payload: Payload) -> None:
-    """Refuse a time limit that is tighter than in every allowed class."""
+    """Refuse a time limit that is tighter than in every allowed class. It may edit `overrides`."""
     floors_ms = _floors_ms(allowed, payload.max_tokens)
     for field, floor_ms in floors_ms.items():
         asked_ms = getattr(overrides, field)
         if asked_ms is not None and round(asked_ms, 3) < floor_ms:
             raise _too_tight(field, floor_ms, allowed, payload.max_tokens)
-    # Unstreamed, either of TTFT and TPOT brings `standard`'s other with it. That may be too tight.
+    # An unstreamed deadline needs both TTFT and TPOT, and a missing one defaults to `standard`'s.
+    # If that is under this key's floor, use the floor.
     if overrides.class_ is None and not payload.stream and (overrides.ttft_ms or overrides.tpot_ms):
         for field, implied_s in (("ttft_ms", STANDARD_TTFT_S), ("tpot_ms", STANDARD_TPOT_S)):
             if getattr(overrides, field) is None and 1000 * implied_s < floors_ms[field] < inf:

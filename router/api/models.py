@@ -1,13 +1,14 @@
 """Which models a key may use, and which one a request names."""
 
 import re
-from collections.abc import Mapping
 
 from backends.replies import Json
 from router.api.access import Access
 from router.config.aliases import is_pattern
-from router.config.model_names import model_by_exact_name, model_by_pattern
-from router.config.schema import KeyConfig, ModelConfig, suggest
+from router.config.errors import suggest
+from router.config.keys import KeyConfig
+from router.config.model_names import resolve_model
+from router.config.schema import ModelConfig
 from router.errors import ApiError, invalid
 from router.gateway import Gateway
 
@@ -39,12 +40,12 @@ async def find_model(
     if len(asked) > _MAX_MODEL_CHARS:
         raise invalid(f"model is over {_MAX_MODEL_CHARS} characters.", "model")
     fleet, config = gateway.fleet, gateway.config
-    found = _resolve(fleet.models(), asked)
+    found = resolve_model(fleet.models(), asked)
     if not found:
         # It may be a new adapter, or belong to a backend that a reload has only just added.
         await fleet.list_models_again()
         await fleet.wait_for_discovery(() if config.models else config.backends)
-        found = _resolve(fleet.models(), asked)
+        found = resolve_model(fleet.models(), asked)
     if not found:
         raise _no_such_model(gateway, asked, key)
     name, class_name = found
@@ -68,7 +69,7 @@ def name_for_log(gateway: Gateway, asked: str, access: Access) -> str:
     """The model's own name or, if there is no such model, what was asked for if that is safe."""
     if not asked:
         return ""
-    if found := _resolve(gateway.fleet.models(), asked):
+    if found := resolve_model(gateway.fleet.models(), asked):
         return found[0]
     is_name = _LIKE_A_NAME.fullmatch(asked) and not _LIKE_A_SECRET.search(asked)
     return asked if is_name and not access.is_key(asked) else "(not shown)"
@@ -96,17 +97,6 @@ def describe_model(gateway: Gateway, name: str, model_name: str) -> Json:
 
 def _may_use(key: KeyConfig | None, model_name: str) -> bool:
     return not key or key.models is None or model_name in key.models
-
-
-def _resolve(models: Mapping[str, ModelConfig], asked: str) -> tuple[str, str | None] | None:
-    """Exact names come before patterns. Within each, the whole name comes before `name:class`."""
-    stem, colon, suffix = asked.rpartition(":")
-    for look_up in (model_by_exact_name, model_by_pattern):
-        if (name := look_up(models, asked)) is not None:
-            return name, None
-        if colon and (name := look_up(models, stem)) is not None:
-            return name, suffix
-    return None
 
 
 def _no_such_model(gateway: Gateway, asked: str, key: KeyConfig | None) -> ApiError:

@@ -147,6 +147,7 @@ def _content(about: str, example: Json, about_events: str = "") -> Json:
 
 def _operation(body: Json, shared_fields: Json, prompt: Json, api: str = "OpenAI") -> Json:
     schema = body | {"properties": body["properties"] | shared_fields}
+    errors_like = "Anthropic" if api == "Anthropic" else "OpenAI"
     schema.pop("title", None)
     example = {"model": "chat", **prompt, "routing": {"latency_ms": 1500}}
     headers = {**LIMIT_HEADERS, CLASS_HEADER: "class"}
@@ -173,6 +174,6 @@ def _operation(body: Json, shared_fields: Json, prompt: Json, api: str = "OpenAI
                     for name, about in REPLY_HEADERS.items()
                 },
             },
-            "default": {"description": f"An error in {api}'s shape, with a stable `code`."},
+            "default": {"description": f"An error in {errors_like}'s shape, with a stable `code`."},
         },
     }

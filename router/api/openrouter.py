@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from router.api.json_body import convert
+from router.api.json_body import convert, without_nulls
 from router.api.overrides import BackendNames, Routing
-from router.config.schema import suggest
+from router.config.errors import suggest
 from router.errors import ApiError, invalid
 
 _AboveZero = Annotated[float, Meta(ge=1e-6, le=1e9)]
@@ -60,7 +60,7 @@ class _Reasoning(Struct):
 def read_provider(provider: dict[str, Any] | None) -> Provider:
     if not provider:
         return Provider()
-    stated = _without_nulls(provider)
+    stated = without_nulls(provider)
     for name, value in stated.items():
         if name in _ALWAYS_SO:
             if value not in _ALWAYS_SO[name]:
@@ -76,7 +76,7 @@ def read_provider(provider: dict[str, Any] | None) -> Provider:
         case sort if sort not in ("price", "latency", "throughput"):
             raise _unsupported("sort", "Give price, latency or throughput.")
     if isinstance(stated.get("max_price"), dict):
-        prices = _without_nulls(stated["max_price"])
+        prices = without_nulls(stated["max_price"])
         for name in prices:
             if name not in MaxPrice.__struct_fields__:
                 raise _unsupported(f"max_price.{name}", "Use routing.max_cost_usd.")
@@ -88,17 +88,13 @@ def translate_reasoning(options: dict[str, Any]) -> None:
     """Replace the object with the fields that backends know, unless the request has those too."""
     stated = options.pop("reasoning")
     reasoning = convert(stated, _Reasoning, "reasoning")
-    for name in _without_nulls(stated):
+    for name in without_nulls(stated):
         if name not in _Reasoning.__struct_fields__:
             raise _unsupported(name, "Use effort, enabled or exclude.", within="reasoning")
     if effort := "none" if reasoning.enabled is False else reasoning.effort:
         options.setdefault("reasoning_effort", effort)
     if reasoning.exclude:
         options.setdefault("include_reasoning", False)
-
-
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _unquoted(price: Any) -> Any:

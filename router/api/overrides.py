@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, field
 
 from router.api.asgi import RequestHeaders
 from router.api.json_body import convert
-from router.config.schema import suggest
+from router.config.errors import suggest
 from router.errors import invalid
 from router.policy.budget import OnMiss
 

@@ -11,7 +11,7 @@ from fastapi import APIRouter
 
 from router.api.app import create_app
 from router.api.uvicorn_internals import SHUTDOWN_ERROR_S, EmbeddedServer, protocol_for
-from router.config.load import ConfigError
+from router.config.errors import ConfigError
 from router.gateway import Gateway
 
 # Wildcard hosts, each with the loopback address at which a client can reach it.

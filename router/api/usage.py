@@ -8,7 +8,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from router.api.completions import CallerRules
+from router.api.admin_teams import describe_cap
+from router.api.caller_rules import CallerRules
 from router.errors import invalid
 from router.gateway import Gateway
 from router.state.export import Export, owner_asked_for
@@ -63,7 +64,7 @@ def team_usage_routes(gateway: Gateway, rules: CallerRules) -> APIRouter:
     routes = APIRouter(prefix="/v1", tags=["Usage"])
 
     async def authenticate(request: Request) -> Caller:
-        key_name, _ = rules.current().access.authenticate(dict(request.headers.raw))
+        key_name, _ = rules.authenticate(request)
         return Caller(key_name, gateway.config.team_of(key_name))
 
     @routes.get("/usage")
@@ -103,10 +104,7 @@ def usage_routes(gateway: Gateway) -> APIRouter:
         await accounts.refresh()
         caps = [
             {
-                "scope": cap.account.scope,
-                "name": cap.account.name,
-                "period": cap.period,
-                "cap_usd": cap.limit_usd,
+                **describe_cap(cap),
                 "spent_usd": round(cap.spent_usd, 12),
                 "reserved_usd": round(cap.account.reserved_usd, 12),
                 "resets_at": accounts.local.today().resets_at(cap.period),

@@ -26,8 +26,8 @@ from uvicorn.protocols.http.httptools_impl import (
 
 from backends.replies import encode
 from router.api.anthropic_errors import MESSAGES_PATH, anthropic_error
-from router.errors import ApiError, invalid
-from router.gateway import Gateway, shutting_down
+from router.errors import ApiError, invalid, shutting_down
+from router.gateway import Gateway
 
 # How long a caller has to read its shutdown error before its connection is dropped.
 SHUTDOWN_ERROR_S = 1.0
@@ -239,10 +239,13 @@ class _LimitedProtocol(HttpToolsProtocol):
         if not (
             self.pipeline or (cycle and cycle.response_started and not cycle.response_complete)
         ):
-            is_anthropic = self.url.startswith(MESSAGES_PATH.encode())
+            is_anthropic = MESSAGES_PATH.encode() in self.url.partition(b"?")[0]
             body = encode(anthropic_error(error, None) if is_anthropic else error.body())
-            fields = b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d"
-            self.transport.write(
-                STATUS_LINE[error.status] + fields % len(body) + b"\r\n\r\n" + body
-            )
+            headers = dict(error.headers()) | {
+                b"content-type": b"application/json",
+                b"content-length": b"%d" % len(body),
+                b"connection": b"close",
+            }
+            fields = b"".join(b"%b: %b\r\n" % field for field in headers.items())
+            self.transport.write(STATUS_LINE[error.status] + fields + b"\r\n" + body)
         self.transport.close()

@@ -7,7 +7,6 @@ import shlex
 from rich.console import Console
 from rich.table import Table
 
-from backends.types import Price
 from router.api.server import EVERY_ADDRESS
 from router.cli.check_keys import key_warnings
 from router.gateway import Gateway
@@ -25,7 +24,7 @@ def announce(gateway: Gateway, url: str, headline: str = "") -> None:
     uncapped = set()
     for status in gateway.fleet.statuses():
         state = f"down: {status.why}" if status.state == "down" else status.state
-        price = describe_price(status.price) if status.price else ""
+        price = status.price.describe() if status.price else ""
         table.add_row(status.name, status.kind, status.upstream_model, price, state)
         backend = gateway.config.backends[status.backend]
         metered = status.price.metered if status.price else backend.kind == "groq"
@@ -36,6 +35,7 @@ def announce(gateway: Gateway, url: str, headline: str = "") -> None:
     models = gateway.fleet.models()
     for name, model in models.items():
         console.print(f"Model {name} is served by {', '.join(model.backends)}.")
+    # Only the demo has a headline, and it bills nothing.
     for name in sorted(uncapped) if not headline else ():
         log.warning("Backend %s is metered and has no cap. Set its spend_usd in a config.", name)
     for warning in key_warnings(gateway.config):
@@ -55,10 +55,3 @@ def announce(gateway: Gateway, url: str, headline: str = "") -> None:
             f"  curl -i {url}/v1/chat/completions -H 'x-latency-budget-ms: 1500' \\\n"
             f"    -d {shlex.quote(json.dumps(body))}"
         )
-
-
-def describe_price(price: Price) -> str:
-    parts = [f"{price.input:g} in, {price.output:g} out per 1M"] if price.metered else []
-    if price.hourly:
-        parts.append(f"{price.hourly:g} an hour")
-    return ", ".join(parts) or "owned"

@@ -1,6 +1,7 @@
 """Trying a tool call. A server that lacks a parser for them answers 200 and drops the call."""
 
 import asyncio
+from contextlib import closing
 
 from msgspec import Raw
 
@@ -53,13 +54,7 @@ async def check_tools(name: str, upstream: Upstream, config: Config) -> list[Fin
 
 
 async def _calls_the_tool(upstream: Upstream, config: Config) -> bool:
-    request = upstream.prepare(_TRIAL)
-    response = await upstream.send(request, {}, config.timeouts.connect_s)
-    try:
-        if response.status != 200:
-            raise await upstream.read_error(response, request)
+    with closing(await upstream.send_once(_TRIAL, config.timeouts.connect_s)) as response:
         body = await response.read_all(config.limits.reply_bytes)
-    finally:
-        response.close()
     answer = AnswerReader("", 1, upstream.classify, config.limits.event_bytes).read_whole(body)
     return any(choice["message"].get("tool_calls") for choice in answer["choices"])

@@ -33,7 +33,7 @@ def server_flags(host: str | None, port: int | None, allow_no_keys: bool) -> dic
 
 def run(command: Coroutine[Any, Any, T]) -> T:
     """Run a command's work. A config mistake is printed, and exits with status 2."""
-    from router.config.load import ConfigError
+    from router.config.errors import ConfigError
 
     try:
         if sys.platform == "win32":

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import suppress
+from contextlib import closing, suppress
 from random import Random
 from time import monotonic
 
@@ -12,7 +12,6 @@ from backends.errors import Broken, TimedOut, Unsuited, UpstreamError
 from backends.payload import Operation, Payload
 from backends.results import READERS
 from backends.upstream import Upstream
-from router.cli.banner import describe_price
 from router.cli.check_tools import check_tools
 from router.cli.findings import Finding
 from router.config.schema import Config
@@ -78,7 +77,7 @@ async def _check_endpoint(endpoint: Endpoint, config: Config) -> list[Finding]:
         details.append(f"adapters {', '.join(sorted(endpoint.adapters))}")
     if spec.context_tokens:
         details.append(f"context {spec.context_tokens}")
-    details.append(f"price {describe_price(spec.price)}")
+    details.append(f"price {spec.price.describe()}")
     what = "first token" if operation == "chat" else f"no chat, but {operation}"
     details.append(f"{what} in {1000 * took_s:.0f} ms")
     warnings = await check_tools(name, upstream, config) if operation == "chat" else []
@@ -107,22 +106,16 @@ async def _try_in_turn(upstream: Upstream, config: Config) -> tuple[Operation, f
 
 async def _time_first_output(upstream: Upstream, payload: Payload, config: Config) -> float:
     timeouts, limits, sent_at = config.timeouts, config.limits, monotonic()
-    request = upstream.prepare(payload)
     reader = READERS[payload.operation]("", 1, upstream.classify, limits.event_bytes)
     try:
         async with asyncio.timeout(timeouts.first_token_s):
-            response = await upstream.send(request, {}, timeouts.connect_s)
-            try:
-                if response.status != 200:
-                    raise await upstream.read_error(response, request)
+            with closing(await upstream.send_once(payload, timeouts.connect_s)) as response:
                 if not payload.stream:
                     reader.read_whole(await response.read_all(limits.reply_bytes))
                 while not (reader.deltas or reader.finished):
                     if reader.error or not (data := await response.read()):
                         raise reader.error or Broken("ended its stream with no token")
                     reader.feed(data)
-            finally:
-                response.close()
     except TimeoutError:
         raise TimedOut(f"sent no first token within {timeouts.first_token_s:g} s") from None
     return monotonic() - sent_at

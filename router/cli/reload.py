@@ -10,9 +10,10 @@ from typing import Any
 
 from backends.tasks import keep_running
 from router.cli.check_keys import key_warnings
+from router.config.errors import ConfigError
 from router.config.key_files import KeyFile, read_key_files, with_key_files
 from router.config.keys import shared_keys
-from router.config.load import ConfigError, load_config, validate_exposure
+from router.config.load import load_config, validate_exposure
 from router.config.schema import Config
 from router.gateway import Gateway
 

@@ -12,7 +12,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from router.config.schema import suggest
+from router.config.errors import ConfigError, suggest
 
 KeyPath = tuple[str, ...]
 _Schema = TypeVar("_Schema", bound=BaseModel)
@@ -37,10 +37,6 @@ _YAML_FIXES = {
 }
 
 
-class ConfigError(Exception):
-    """A mistake in the config. The message is written for the user."""
-
-
 def load_document(path: Path, schema: type[_Schema]) -> _Schema:
     document = Document(str(path), schema)
     return document.validate(document.read(path))
@@ -63,7 +59,8 @@ class Document(Generic[_Schema]):
 
     name: str
     schema: type[_Schema]
-    lines: dict[KeyPath, int] = field(default_factory=dict)
+    # By dotted path, which is all that a check across sections gives. Names can have dots too.
+    lines: dict[str, int] = field(default_factory=dict)
     _variables: list[re.Match[str]] = field(default_factory=list)
 
     def read(self, path: Path) -> dict[str, Any]:
@@ -98,7 +95,7 @@ class Document(Generic[_Schema]):
         return ConfigError("\n".join(self._place(*entry) for entry in problems))
 
     def _place(self, path: KeyPath, problem: str) -> str:
-        parents = (path[:n] for n in range(len(path), 0, -1))
+        parents = (".".join(path[:n]) for n in range(len(path), 0, -1))
         line = next((f":{self.lines[it]}" for it in parents if it in self.lines), "")
         return f"{self.name}{line}: {'.'.join(path)}: {problem}"
 
@@ -125,7 +122,7 @@ class Document(Generic[_Schema]):
                     merged = (base if isinstance(base, dict) else {}) | merged
                 continue
             name = str(self._read(key, path))
-            self.lines[*path, name] = key.start_mark.line + 1
+            self.lines[".".join((*path, name))] = key.start_mark.line + 1
             if name in values:
                 raise self.error(((*path, name), "is given twice; remove one"))
             values[name] = self._read(value, (*path, name))

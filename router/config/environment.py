@@ -10,7 +10,8 @@ from backends.errors import UpstreamError
 from backends.kinds import KINDS
 from backends.models import UpstreamModel
 from backends.upstream import Target
-from router.config.load import ConfigError, validate
+from router.config.errors import ConfigError
+from router.config.load import validate
 from router.config.schema import BackendConfig, Config
 
 _VARIABLES = {

@@ -7,20 +7,22 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from router.config.document import ConfigError, Document, KeyPath
+from router.config.document import Document, KeyPath
+from router.config.errors import ConfigError, needs_extra
 from router.config.key_files import read_key_files, with_key_files
 from router.config.keys import shared_keys
 from router.config.network import network_problems
 from router.config.paths import anchor_paths
 from router.config.schema import Config
 
-__all__ = ["ConfigError", "load_config", "needs_extra", "validate", "validate_exposure"]
-
 
 def load_config(
     path: Path, server: Mapping[str, Any] | None = None, *, key_files: bool = True
 ) -> Config:
-    """`server` holds the flags that override that section. A reload reads `key_files` itself."""
+    """`server` holds the flags that override that section.
+
+    A reload passes `key_files=False` and reads them itself, so that a bad one rejects no config.
+    """
     document = Document(str(path), Config)
     values = document.read(path)
     if server and isinstance(values.setdefault("server", {}), dict):
@@ -75,11 +77,3 @@ def _unmet_needs(config: Config) -> list[tuple[KeyPath, str]]:
             )
             problems.append((("backends", name, "launch"), problem))
     return problems
-
-
-def needs_extra(extra: str) -> str:
-    """The closing words of every message about a missing extra."""
-    return (
-        f"needs the {extra} extra: in a clone, run uv tool install '.[{extra}]' or "
-        f"pipx install --force '.[{extra}]', naming every extra that you use"
-    )

@@ -4,7 +4,6 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Collection, Iterable
-from difflib import get_close_matches
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -12,9 +11,10 @@ from pydantic import Field, model_validator
 
 from backends.field_rules import ESSENTIAL_FIELDS, TOKEN_LIMITS, FieldRules
 from backends.types import Kind, Price
-from backends.urls import versioned_root
+from backends.urls import is_address, versioned_root
 from router.config.aliases import Alias
 from router.config.classes import ClassConfig
+from router.config.errors import suggest
 from router.config.fields import (
     ANY_CASE,
     ONE_OR_MANY,
@@ -34,8 +34,7 @@ from router.config.fields import (
     UsdPerMillion,
     Version,
 )
-from router.config.keys import KeyConfig as KeyConfig
-from router.config.keys import TeamConfig as TeamConfig
+from router.config.keys import KeyConfig, TeamConfig
 from router.config.routing import RoutingConfig
 from router.config.scale import ScaleConfig
 from router.config.state import Rates, SpendCaps, StateConfig
@@ -45,14 +44,6 @@ from router.policy.scaling.advisor import Scale
 from router.policy.types import Settings
 
 MIB = 1 << 20
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    """The closing words of an error about an unknown name."""
-    names = sorted(known)
-    if close := get_close_matches(word.lower(), names, n=1):
-        return f"did you mean '{close[0]}'?"
-    return f"use one of: {', '.join(names)}"
 
 
 class ServerConfig(Section):
@@ -158,7 +149,7 @@ class BackendConfig(Section):
         # A misspelt URL would leave in service a GPU that is about to be stopped.
         own = [versioned_root(url) for url in self.url]
         for url in () if isinstance(self.drain, bool) else self.drain:
-            if self.dns and not _is_address(urlsplit(url).hostname or ""):
+            if self.dns and not is_address(urlsplit(url).hostname or ""):
                 raise ValueError("with dns, drain lists addresses, such as http://10.0.0.5:8000")
             if not self.dns and versioned_root(url) not in own:
                 raise ValueError(f"drain lists {url}, but url does not; correct or remove it")
@@ -240,14 +231,14 @@ class Timeouts(Section):
     @model_validator(mode="after")
     def _wait_longer_if_kept_alive(self) -> Self:
         if self.keepalive_s and "first_token_s" not in self.model_fields_set:
-            # Not by assignment: it is still a default, which `tool_call_s` may override.
+            # Assignment would mark it as set by the operator, and `tool_call_s` would not apply.
             self.__dict__["first_token_s"] = 300
         return self
 
 
 class Retries(Section):
     max_attempts: Count = 3
-    # Retries of a backend that has already failed the request, as a share of all requests.
+    # The retry budget, as a share of all requests.
     share: float = Field(0.2, ge=0, le=1)
     max_wait_s: Positive = 10
 
@@ -301,15 +292,17 @@ class Config(Section):
         key = self.keys.get(key_name)
         return (key and key.team) or key_name
 
+    def weight_of(self, team: str) -> float:
+        return self.teams[team].weight if team in self.teams else 1.0
+
     def scales(self) -> dict[str, Scale]:
         """Of the backends that have an hourly price."""
         backends = self.backends.items()
         return {name: it.scale.scale(it.hourly_usd) for name, it in backends if it.hourly_usd}
 
     def policy_settings(self) -> Settings:
-        teams = {self.team_of(key) for key in self.keys}
-        weights = {name: self.teams[name].weight if name in self.teams else 1.0 for name in teams}
-        return self.routing.settings(weights)
+        teams = (key.team or name for name, key in self.keys.items())
+        return self.routing.settings({team: self.weight_of(team) for team in teams})
 
     @model_validator(mode="after")
     def _aliases_are_unambiguous(self) -> Self:
@@ -368,10 +361,6 @@ class Config(Section):
                     f"add team: {name} to join it, or rename the key or the team"
                 )
         return self
-
-
-def _is_address(host: str) -> bool:
-    return ":" in host or host.replace(".", "").isdigit()
 
 
 def _require(path: str, names: Iterable[str | None], known: Collection[str]) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from msgspec import Raw
+from msgspec import Raw, structs
 
 from backends.errors import Broken, Busy
 from backends.payload import ASSISTANT, Payload
@@ -84,7 +84,7 @@ class Continuation:
         if prefix:
             options |= {"continue_final_message": True, "add_generation_prompt": False}
             messages = [*messages, {"role": ASSISTANT, "content": Raw(encode(prefix))}]
-        return replace(payload, messages=messages, options=options, max_tokens=tokens_left)
+        return structs.replace(payload, messages=messages, options=options, max_tokens=tokens_left)
 
     def pass_on(self, chunks: list[Json]) -> None:
         for chunk in chunks:

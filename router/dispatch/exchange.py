@@ -21,6 +21,7 @@ from router.dispatch.reply import Reply, routing_headers
 from router.dispatch.retry import RetryState
 from router.dispatch.services import Services
 from router.errors import ApiError
+from router.fleet.backend import Backend
 from router.policy.types import Decision, Request
 from router.record import RequestRecord, Role
 
@@ -81,11 +82,11 @@ class Exchange:
         if decision.action not in ("unavailable", "unservable", "overloaded"):
             return decision
         # The decision refers to the request, which a fallback changes.
-        refusal = replace(decision, request=copy(self._request))
+        decision.request = copy(self._request)
         if not self._fallbacks.take_next(self._payload, self._request, self._record):
-            return refusal
+            return decision
         fallback = self.preview()
-        return fallback if fallback.action in ("send", "hold") else refusal
+        return fallback if fallback.action in ("send", "hold") else decision
 
     def count_input_tokens(self) -> int:
         return self._services.scheduler.policy.count_input_tokens(self._request)
@@ -150,12 +151,11 @@ class Exchange:
         services, request, fleet = self._services, self._request, self._services.fleet
         payload = self._payload
         request.ruled_out, request.ruled_out_endpoints, request.undiscovered = {}, {}, {}
-        now, endpoints = monotonic(), fleet.endpoints(request.backends)
-        depends_on_sort = any(now < it.health.depends_on_sort_until for it in endpoints)
-        if self._retries.has_started or depends_on_sort:
+        now, backends = monotonic(), fleet.backends_named(request.backends)
+        if self._retries.has_started or _health_depends_on_features(backends, now):
             healths = fleet.healths(request.backends)
             request.ruled_out_endpoints = self._retries.update_exclusions(healths, now)
-        for backend in fleet.backends_named(request.backends):
+        for backend in backends:
             without = backend.endpoints_without(request.model, payload.adapter)
             request.ruled_out_endpoints |= without
             endpoint = backend.discovered(besides=without)
@@ -375,15 +375,14 @@ class Exchange:
 
     def _close(self) -> None:
         services, request, record = self._services, self._request, self._record
-        answered = record.result in ("met", "missed") and record.error_code is None
-        if not answered:
+        if not record.answered:
             record.latency_s = monotonic() - request.arrived_at
             self._add_up()
         if record.attempts:
             sent_s = record.attempts[0].sent_s
             record.gateway_delay_s = max(sent_s - record.upload_s - record.held_s, 0)
         # An error or a slow reader says nothing of whether the routing was right.
-        judged = answered and not (self._delivered and self._delivered.flight.throttled)
+        judged = record.answered and not (self._delivered and self._delivered.flight.throttled)
         services.scheduler.policy.close(request, record.result == "met" if judged else None)
         services.accounts.close_request(request, record)
         services.telemetry.request_ended(record)
@@ -408,6 +407,14 @@ class Exchange:
             if self._delivered:
                 self._delivered.settle("cancelled")
         return None
+
+
+def _health_depends_on_features(backends: list[Backend], now: float) -> bool:
+    for backend in backends:
+        for endpoint in backend.endpoints.values():
+            if now < endpoint.health.depends_on_features_until:
+                return True
+    return False
 
 
 def _is_refusal(error: ApiError) -> bool:

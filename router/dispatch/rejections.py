@@ -24,7 +24,7 @@ class Rejection:
 
     def __init__(self, failure: FailedAttempt) -> None:
         self.failure = failure
-        # Its endpoint was wrong about the last one.
+        # Another backend served the last request that this endpoint rejected.
         self.is_doubted = failure.health.rejects_wrongly
         # The request itself is at fault, so no other endpoint is tried.
         self.is_final = False

@@ -120,7 +120,7 @@ class RetryState:
 
     @property
     def max_silence_s(self) -> float:
-        """Nor does it wait out the timeouts of an endpoint that is silent."""
+        """How long a second opinion on a request that is probably bad may stay silent."""
         if not (self.rejection and self.rejection.is_likely_right):
             return inf
         return _CHECK_FIRST_TOKEN_S if self._request.streamed else _CHECK_WHOLE_ANSWER_S

@@ -7,8 +7,8 @@ A failure is one of four things:
   before any answer has come whole opens it again, for twice as long.
 - The endpoint is busy. It cools down for as long as it asked, or briefly. Its state is then
   `resting`, and its breaker is not touched.
-- The endpoint serves others, but fails a sort of request that it has never served. That sort, a set
-  of `Features`, then avoids it for a while, and its breaker is not touched.
+- The endpoint serves others, but fails requests with a set of `Features` that it has never served.
+  Those requests then avoid it for a while, and its breaker is not touched.
 - The request is at fault, or its caller left. That changes nothing.
 
 An attempt that was sent before the breaker last opened changes nothing when it ends.
@@ -36,9 +36,9 @@ from router.record import EndpointState
 FAILURES_TO_OPEN = 5
 # A wrong rejection is quick and free, and is more often about one request than about the server.
 _WRONG_REJECTION_WEIGHT = 0.5
-_MAX_FEATURE_SETS, _MAX_SORTS_TO_DOUBT = 256, 2
+_MAX_FEATURE_SETS, _MAX_SUSPECT_SETS = 256, 2
 _SERVES_OTHERS_FOR_S = 60.0
-# No request can bring these on.
+# No request's content can cause these statuses, so they count against the whole endpoint.
 _FOR_ALL = (401, 403, 404)
 # A rate limit that asks for a longer wait is a quota by the hour or the day.
 _SPENT_QUOTA_WAIT_S = 60.0
@@ -63,17 +63,17 @@ class Health:
         # The breaker last opened because no connection could be made.
         self.was_unreachable = False
         self._last_failure = ""
-        self._answered_at = self._failed_at = self._rejected_at = -inf
+        self.answered_at = self.failed_at = self._rejected_at = -inf
         self._failures = 0.0
         self._served: LruDict[Features, None] = LruDict(_MAX_FEATURE_SETS)
         self._rejections = 0
         self._is_rate_limited = False
-        # The sorts that make up `_failures`. `None` is a failure that any request would have met.
+        # The feature sets behind `_failures`. `None` is a failure that any request would have met.
         self._failed_features: set[Features | None] = set()
-        # By sort, since it last served one: how many failures, and when the last was.
+        # By feature set, since it last served one: how many failures, and when the last was.
         self._feature_failures: LruDict[Features, tuple[float, float]] = LruDict(_MAX_FEATURE_SETS)
-        # After this, `fails_for` and `end_pause_for` treat every sort alike.
-        self.depends_on_sort_until = -inf
+        # After this, `fails_for` and `end_pause_for` treat all feature sets alike.
+        self.depends_on_features_until = -inf
         self._open_until = -inf
         self._pause_s = _FIRST_PAUSE_S
         self._half_open_limit: int | None = None
@@ -86,14 +86,6 @@ class Health:
         if self.draining:
             return "is out of service (drain)"
         return "is asleep" if self.asleep else self._last_failure
-
-    @property
-    def answered_at(self) -> float:
-        return self._answered_at
-
-    @property
-    def failed_at(self) -> float:
-        return self._failed_at
 
     @property
     def back_at(self) -> float:
@@ -121,15 +113,15 @@ class Health:
 
     def is_working(self, now: float) -> bool:
         """Whether it answered just now, and has not failed since."""
-        return self._answered_at > max(self._failed_at, now - _WORKING_FOR_S)
+        return self.answered_at > max(self.failed_at, now - _WORKING_FOR_S)
 
     def is_failing(self, now: float) -> bool:
         """Whether it failed lately, and has not answered since."""
-        return self._failed_at > max(self._answered_at, now - _FAILING_FOR_S)
+        return self.failed_at > max(self.answered_at, now - _FAILING_FOR_S)
 
     def is_rejecting(self, now: float) -> bool:
         """Whether it rejected a request lately, rightly or not, and has not answered since."""
-        return self._rejected_at > max(self._answered_at, now - _FAILING_FOR_S)
+        return self._rejected_at > max(self.answered_at, now - _FAILING_FOR_S)
 
     @property
     def may_reject_all(self) -> bool:
@@ -141,13 +133,13 @@ class Health:
     def fails_for(self, features: Features, now: float) -> bool:
         """Whether it works, but requests with just these features should avoid it for now."""
         failures, last_at = self._feature_failures.get(features, (0, -inf))
-        works = self._answered_at >= self.opened_at
+        works = self.answered_at >= self.opened_at
         return works and failures >= FAILURES_TO_OPEN and now < last_at + _FAILING_FOR_S
 
     def end_pause_for(self, features: Features, now: float) -> None:
-        """If one or two sorts of request opened the breaker, another sort may have a trial now."""
+        """If only one or two feature sets opened the breaker, any other may have a trial now."""
         failed = self._failed_features
-        if None not in failed and len(failed) <= _MAX_SORTS_TO_DOUBT and features not in failed:
+        if None not in failed and len(failed) <= _MAX_SUSPECT_SETS and features not in failed:
             self._open_until = min(self._open_until, now)
 
     def shorten_pause(self) -> None:
@@ -158,7 +150,7 @@ class Health:
         """An attempt got its first token."""
         if sent_at < self.opened_at:
             return
-        self._answered_at, self._rejections, self.rejects_wrongly = now, 0, False
+        self.answered_at, self._rejections, self.rejects_wrongly = now, 0, False
         self._cooldown_s = _FIRST_COOLDOWN_S
         if self._half_open_limit is not None:
             self._half_open_limit *= 2
@@ -191,14 +183,14 @@ class Health:
         if not is_for_all:
             failures, _ = self._feature_failures.get(features, (0, now))
             self._feature_failures.put(features, (failures + weight, now))
-            self.depends_on_sort_until = now + max(_FAILING_FOR_S, _MAX_PAUSE_S)
-            serves_others = self._served and self._answered_at > now - _SERVES_OTHERS_FOR_S
+            self.depends_on_features_until = now + max(_FAILING_FOR_S, _MAX_PAUSE_S)
+            serves_others = self._served and self.answered_at > now - _SERVES_OTHERS_FOR_S
             if serves_others and features and features not in self._served:
                 return
         if sent_at >= self.opened_at:
-            self._failed_at = now
+            self.failed_at = now
             self._failures += weight
-            if len(self._failed_features) <= _MAX_SORTS_TO_DOUBT:
+            if len(self._failed_features) <= _MAX_SUSPECT_SETS:
                 self._failed_features.add(None if is_for_all else features)
             if self._failures >= FAILURES_TO_OPEN or isinstance(error, Unreachable | Blocked):
                 self._open(error, now)
@@ -223,5 +215,5 @@ class Health:
             return
         self._last_failure = error.summary
         self._is_rate_limited = error.status == 429
-        self._failed_at = self._cooldown_from = now
+        self.failed_at = self._cooldown_from = now
         self._cooldown_until = max(self._cooldown_until, now + cooldown_s)

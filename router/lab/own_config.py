@@ -6,9 +6,10 @@ from typing import Any
 
 import yaml
 
-from router.config.document import ConfigError, Document, KeyPath
-from router.config.model_names import model_by_exact_name, model_by_pattern
-from router.config.schema import BackendConfig, Config, ModelConfig, suggest
+from router.config.document import Document, KeyPath
+from router.config.errors import ConfigError, suggest
+from router.config.model_names import resolve_model
+from router.config.schema import BackendConfig, Config, ModelConfig
 from router.lab.errors import LabError
 from router.policy.budget import Budget
 
@@ -47,7 +48,8 @@ class OwnModel:
         return self._resolve(asked) not in (self.name, None)
 
     def _resolve(self, asked: str) -> str | None:
-        return model_by_exact_name(self.models, asked) or model_by_pattern(self.models, asked)
+        found = resolve_model(self.models, asked)
+        return found[0] if found else None
 
 
 def read_own_model(path: Path, name: str | None, *, or_first: bool = False) -> OwnModel:

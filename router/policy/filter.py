@@ -51,7 +51,7 @@ def why_rejected(
     return None
 
 
-def back_at(request: Request, endpoint: EndpointModel, now: float) -> float:
+def eligible_again_at(request: Request, endpoint: EndpointModel, now: float) -> float:
     """When an endpoint that is resting, or has failed this request once, passes again, or `inf`."""
     spec, health = endpoint.spec, endpoint.health
     at = max(health.resting_until, request.retry_at.get(spec.name, -inf))

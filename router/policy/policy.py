@@ -14,7 +14,7 @@ from backends.types import EngineLoad, Quota, Usage
 from router.policy import probe, score, tuning
 from router.policy.deadlines import set_deadlines
 from router.policy.demand import TeamDemand
-from router.policy.filter import back_at, filter_endpoints, refusal_for, worst_cost_usd
+from router.policy.filter import eligible_again_at, filter_endpoints, refusal_for, worst_cost_usd
 from router.policy.hedge import Hedger
 from router.policy.model import snapshot
 from router.policy.model.conversations import Conversations, LastTurn
@@ -152,7 +152,7 @@ class Policy:
             best = ranking.options[0]
             for endpoint in endpoints:
                 # Pricing looks up the prefix cache, so it comes last.
-                at = back_at(request, endpoint, now)
+                at = eligible_again_at(request, endpoint, now)
                 is_sooner = at < ranking.cheaper_back_at
                 if is_sooner and score.is_clearly_cheaper(request, endpoint, best, now):
                     ranking.cheaper_back_at = at

@@ -241,11 +241,11 @@ def overdue_at(request: Request, settings: Settings) -> float:
 def _usable_endpoints(request: Request, ranking: Ranking) -> Hashable:
     if not ranking.is_shortlist:
         return frozenset(option.endpoint for option in ranking.options)
-    # A shortlist differs each time, so what rules endpoints out stands in for it.
+    # A shortlist is random, so the lane is keyed by what decides which endpoints are usable.
     specs, constraints = (option.endpoint.spec for option in ranking.options), request.constraints
-    sorts = frozenset((spec.price, spec.context_tokens) for spec in specs)
+    prices_and_contexts = frozenset((spec.price, spec.context_tokens) for spec in specs)
     ruled_out = frozenset([*request.ruled_out, *request.ruled_out_endpoints])
-    return request.model, sorts, ruled_out, constraints.only, constraints.ignore
+    return request.model, prices_and_contexts, ruled_out, constraints.only, constraints.ignore
 
 
 def _hold_s(request: Request, ranking: Ranking, now: float) -> float:

@@ -7,7 +7,7 @@ endpoint that `why_rejected` allows and that shows no queue. Otherwise serving j
 from collections.abc import Callable, Iterator, Mapping
 from math import inf
 from random import Random
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 from backends.types import BYTES_PER_TOKEN, EngineLoad, Quota, Usage
 from router.policy import tuning
@@ -28,7 +28,7 @@ from router.policy.types import (
     TeamShare,
 )
 
-P = ParamSpec("P")
+Args = TypeVarTuple("Args")
 T = TypeVar("T")
 
 
@@ -118,9 +118,9 @@ class SafePolicy(Policy):
     def import_shared(self, peers: Mapping[str, Mapping[str, Any]], now: float) -> None:
         self._guard(super().import_shared, peers, now)
 
-    def _guard(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
+    def _guard(self, call: Callable[[*Args], T], *args: *Args) -> T | None:
         try:
-            return call(*args, **kwargs)
+            return call(*args)
         except Exception as error:
             self._report(error)
             return None
@@ -168,7 +168,8 @@ class SafePolicy(Policy):
             chosen.verdict = "chosen"
             return Decision(request, "send", "policy_error", candidates, chosen)
         if all(candidate.verdict != "full" for candidate in candidates):
-            return Decision(request, refusal_for(candidates), refusal_for(candidates), candidates)
+            refusal = refusal_for(candidates)
+            return Decision(request, refusal, refusal, candidates)
         if sum(it.model == request.model for it in self._held) >= self.settings.max_queue:
             return Decision(request, "overloaded", "overloaded", candidates)
         return Decision(request, "hold", "queued", candidates)

@@ -7,9 +7,10 @@ that the request adds to those already running, each at its own miss penalty. Ev
 cache hits that it costs other conversations.
 """
 
-from dataclasses import dataclass
 from math import inf, log2
 from operator import attrgetter, itemgetter
+
+from msgspec import Struct
 
 from router.policy import tuning
 from router.policy.fairness import why_over_share
@@ -20,8 +21,7 @@ from router.policy.model.endpoint import EndpointModel
 from router.policy.types import CacheMatch, Candidate, Forecast, Request
 
 
-@dataclass(slots=True, eq=False)
-class Option:
+class Option(Struct, eq=False):
     """An endpoint with its score. `candidate` is the part that the decision's record keeps."""
 
     endpoint: EndpointModel
@@ -43,8 +43,7 @@ class Option:
         return self.score == inf
 
 
-@dataclass(slots=True)
-class Ranking:
+class Ranking(Struct):
     # The best comes first.
     options: list[Option]
     # Endpoints that were not scored, as their price alone is above the best score.

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Literal, NamedTuple, Protocol
 
+import msgspec
+from msgspec import Struct
+
 from backends.types import Kind, Price
 from router.policy.budget import Budget
 from router.policy.distribution import LengthDistribution
@@ -88,7 +91,7 @@ class HealthView(Protocol):
         """How many attempts may be in flight: 0 is out of rotation, and `None` is no limit."""
 
 
-class Constraints(NamedTuple):
+class Constraints(Struct, frozen=True):
     """Where the caller, its key and its class allow a request to go, and what they prefer."""
 
     only: frozenset[str] | None = None
@@ -106,8 +109,7 @@ class Constraints(NamedTuple):
         return bool(self.order) or self.sort != "price"
 
 
-@dataclass(slots=True, eq=False)
-class Request:
+class Request(Struct, eq=False):
     """A request as the policy knows it, which is without its text."""
 
     model: str
@@ -133,18 +135,18 @@ class Request:
     media_parts: int = 0
     # The prompt holds an earlier answer, so it may be a later turn of a conversation.
     has_history: bool = False
-    constraints: Constraints = field(default=Constraints())
+    constraints: Constraints = Constraints()
 
     # The driver keeps these up to date, as only it can know them.
 
     # By backend name, why it cannot serve: a missing feature or a cap.
-    ruled_out: dict[str, str] = field(default_factory=dict)
+    ruled_out: dict[str, str] = {}
     # The same by endpoint name: a failure, or a missing adapter.
-    ruled_out_endpoints: dict[str, str] = field(default_factory=dict)
+    ruled_out_endpoints: dict[str, str] = {}
     # By endpoint name, when one of those that failed it may be tried again, if it can be held.
-    retry_at: dict[str, float] = field(default_factory=dict)
+    retry_at: dict[str, float] = {}
     # By backend name, why none of its servers has been discovered yet.
-    undiscovered: dict[str, str] = field(default_factory=dict)
+    undiscovered: dict[str, str] = {}
     # The metered cost of the attempts that have ended.
     spent_usd: float = 0.0
 
@@ -152,7 +154,7 @@ class Request:
 
     input_tokens: int = 0
     output_tokens: float = 0.0
-    lengths: LengthDistribution = field(default=LengthDistribution())
+    lengths: LengthDistribution = LengthDistribution()
     # The token limit, and the longest answer that is likely within it.
     limit_tokens: float = inf
     longest_tokens: float = inf
@@ -166,7 +168,7 @@ class Request:
 
     # The policy keeps these as the request goes on.
 
-    flights: list["Flight"] = field(default_factory=list)
+    flights: list["Flight"] = []
     # More turns are likely to follow it.
     in_conversation: bool = False
     # The endpoint that was last sent the longest known prefix of its prompt.
@@ -226,18 +228,17 @@ class CacheMatch(NamedTuple):
     cached_tokens: float = 0.0
 
 
-@dataclass(slots=True, eq=False)
-class Forecast:
+class Forecast(Struct, eq=False):
     """What would happen if one request were sent to one endpoint now."""
 
-    cache: CacheMatch = field(default=CacheMatch())
+    cache: CacheMatch = CacheMatch()
     uncached_tokens: float = 0.0
     # The batch with this request in it.
     sequences: float = 0.0
     tokens: float = 0.0
     # Until the first token: a wait for a slot or KV memory, then `work`, which takes `service_s`.
     queue_s: float = 0.0
-    work: Work = field(default=Work())
+    work: Work = Work()
     service_s: float = 0.0
     # Each later token: if no prefill comes between, and if as much does as lately.
     step_s: float = 0.0
@@ -252,8 +253,7 @@ class Forecast:
         return self.queue_s + self.service_s
 
 
-@dataclass(slots=True, eq=False)
-class Flight:
+class Flight(Struct, eq=False):
     """One attempt as the policy tracks it. It counts as load from its decision until it ends."""
 
     request: Request
@@ -262,7 +262,7 @@ class Flight:
     input_tokens: int
     # The most that it can be billed.
     worst_cost_usd: float
-    forecast: Forecast = field(default=Forecast())
+    forecast: Forecast = msgspec.field(default_factory=Forecast)
     hedge: bool = False
     probe: bool = False
     ended: bool = False
@@ -276,9 +276,9 @@ class Flight:
     # The driver sets this when the caller reads so slowly that TPOT says nothing of the backend.
     throttled: bool = False
     # The endpoint's running totals of work and of quota: when it was sent, and at its first token.
-    work_before: Work = field(default=Work())
+    work_before: Work = Work()
     quota_before: tuple[float, float] = (0.0, 0.0)
-    work_at_first_token: Work = field(default=Work())
+    work_at_first_token: Work = Work()
     # The batch's step count when it began to decode.
     started_step: float | None = None
     # See `model/engine_time.py`. It is predicted at first, and corrected when the flight ends.
@@ -293,8 +293,7 @@ class Flight:
 LimitName = Literal["ttft", "tpot", "latency", "combined"]
 
 
-@dataclass(slots=True)
-class Candidate:
+class Candidate(Struct):
     """One endpoint as a decision saw it. Predictions run from the request's arrival."""
 
     endpoint: str
@@ -334,8 +333,7 @@ class Move(NamedTuple):
     why: str
 
 
-@dataclass(slots=True)
-class Decision:
+class Decision(Struct):
     """What to do with a request now, and why."""
 
     request: Request

@@ -12,7 +12,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from backends.types import BYTES_PER_TOKEN, DEFAULT_OUTPUT_TOKENS
-from router.config.load import ConfigError, needs_extra
+from router.config.errors import ConfigError, needs_extra
 from router.config.schema import Config
 from router.errors import ApiError
 from router.policy.filter import worst_cost_usd
@@ -24,7 +24,7 @@ from router.state.hourly_bill import HourlyBill, Prices
 from router.state.ledger import Ledger
 from router.state.limits import Account, Cap, ExceededLimit, LimitReservation, LocalAccounts
 from router.state.status import StoreStatus
-from router.state.usage import Caller, Row, Usage, UsageLabels
+from router.state.usage import Caller, Row, UsageLabels, UsageRows
 
 if TYPE_CHECKING:
     from router.state.shared import SharedAccounts
@@ -149,8 +149,8 @@ class Accounts:
 
     async def usage(
         self, first_day: str, last_day: str, caller: Caller | None = None, of: Caller | None = None
-    ) -> Usage:
-        """The usage of all replicas, or what a caller owns of it. An admin can ask `of` one."""
+    ) -> UsageRows:
+        """Of all replicas. A `caller` gets only its own usage, and an admin can ask `of` one."""
         team = caller.team if caller else None
         if caller and self._reports[team] >= _MAX_REPORTS_PER_TEAM:
             problem = f"{_MAX_REPORTS_PER_TEAM} usage reports of this team are already waiting."
@@ -180,7 +180,7 @@ class Accounts:
         if self._shared:
             await self._shared.refresh()
 
-    async def _local_usage(self, first_day: str, last_day: str, caller: Caller | None) -> Usage:
+    async def _local_usage(self, first_day: str, last_day: str, caller: Caller | None) -> UsageRows:
         stored = await self._ledger.read(first_day, last_day, caller) if self._ledger else []
         own = self.local.counters.scan(first_day, last_day, caller)
         return await asyncio.to_thread(_latest, chain(stored, own))
@@ -267,7 +267,7 @@ class Accounts:
         return UsageLabels(day, request.key, model, backend, request.team, class_name)
 
 
-def _latest(rows: Iterable[Row]) -> Usage:
+def _latest(rows: Iterable[Row]) -> UsageRows:
     """Of the rows that one writer has under the same labels, the last."""
     latest = {(writer, labels): totals for writer, labels, totals in rows}
     return [(labels, totals) for (_, labels), totals in latest.items()]

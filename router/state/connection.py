@@ -15,7 +15,7 @@ from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from router.config.load import ConfigError
+from router.config.errors import ConfigError
 
 
 class StoreError(Exception):

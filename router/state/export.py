@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from router.state.usage import LABEL_NAMES, Caller, Totals, Usage
+from router.state.usage import LABEL_NAMES, Caller, Totals, UsageRows
 
 # Spreadsheets read columns by position, so new ones go at the end.
 _COLUMNS = (
@@ -25,7 +25,7 @@ class Export:
 
     def __init__(
         self,
-        usage: Usage,
+        usage: UsageRows,
         only: Mapping[str, str],
         by: Sequence[str],
         caller: Caller | None = None,

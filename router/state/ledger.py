@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from backends.tasks import keep_running
-from router.config.load import ConfigError
+from router.config.errors import ConfigError
 from router.state import ledger_file, refusals
 from router.state.ledger_file import FAILURES
 from router.state.status import StoreStatus

@@ -36,7 +36,7 @@ from router.state.store import (
     Update,
 )
 from router.state.store_rows import pack_rows
-from router.state.usage import Caller, Row, Usage
+from router.state.usage import Caller, Row, UsageRows
 
 _INTERVAL_S = 0.25
 _REFRESH_S = 1.0
@@ -81,7 +81,7 @@ class SharedAccounts:
         self._delivery.inherit(inherited)
         await self._sync()
         while self._delivery.has_backlog and not self.status.problem:
-            # Reading every cap takes longer than a batch does, so only the last one must.
+            # Reading every cap is slow, so only the last batch forces it.
             if self._delivery.is_at_last_batch:
                 self._refresh_at = 0.0
             await self._sync()
@@ -134,7 +134,7 @@ class SharedAccounts:
         self._refresh_at = 0.0
         await self.reserve(LimitReservation())
 
-    async def usage(self, first_day: str, last_day: str, caller: Caller | None) -> Usage:
+    async def usage(self, first_day: str, last_day: str, caller: Caller | None) -> UsageRows:
         await self.refresh()
         try:
             if self.status.problem:

@@ -15,7 +15,7 @@ from redis.exceptions import ResponseError
 from router.config.state import StateConfig
 from router.state.connection import StoreConnection, StoreError
 from router.state.store_rows import PackedRow, label_patterns, unpack_day
-from router.state.usage import Caller, Usage
+from router.state.usage import Caller, UsageRows
 
 # Part of every key. What an earlier release would misread goes in a new format: see store_rows.py.
 _FORMATS = ("v1", "v2")
@@ -110,7 +110,7 @@ class Store:
         reconnects = self._syncer.stale
         async with self._syncer.call():
             reply = await self._sync(args=[*self._prefixes, msgspec.json.encode(update)])
-            result = msgspec.convert(reply, SyncResult, strict=False) if reply else None
+            result = msgspec.json.decode(reply, type=SyncResult, strict=False) if reply else None
         if reconnects:
             # A demoted primary still relays messages, so these two would never leave it.
             self._publisher.stale = self._subscriber.stale = True
@@ -136,7 +136,7 @@ class Store:
                 await channel.subscribe(self._channel)
             yield receive
 
-    async def usage(self, first_day: str, last_day: str, caller: Caller | None) -> Usage:
+    async def usage(self, first_day: str, last_day: str, caller: Caller | None) -> UsageRows:
         found, patterns = [], label_patterns(caller)
         async with self._reading:
             # A demoted primary still answers reads, with old data.

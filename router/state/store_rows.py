@@ -9,12 +9,12 @@ What v1 holds beyond v2 is therefore the first release's usage, and needs no rew
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 from msgspec.structs import astuple
 
-from router.state.usage import Caller, Row, Totals, Usage, UsageLabels
+from router.state.usage import Caller, Row, Totals, UsageLabels, UsageRows
 
 # How many of `Totals` each format is read for. A later release may append more.
 _V1_TOTALS, _V2_TOTALS = 7, len(Totals.__struct_fields__)
@@ -22,27 +22,28 @@ _V1_TOTALS, _V2_TOTALS = 7, len(Totals.__struct_fields__)
 _ROUNDING_SHARE, _ROUNDING_USD = 1e-9, 1e-12
 
 
-class PackedRow(NamedTuple):
+class PackedRow(msgspec.Struct, array_like=True):
     format: Literal["v1", "v2"]
     writer: str
     day: str
     # A JSON array.
     labels: str
     totals: tuple[float, ...]
-    # What the store was given of this row before.
-    earlier: tuple[float, ...]
+    # What the store was given of this row before. `None` means the same as `totals`.
+    earlier: tuple[float, ...] | None
 
 
 def pack_rows(rows: Iterable[tuple[Row, Totals | None]]) -> list[PackedRow]:
     packed = []
     for (writer, labels, totals), earlier in rows:
-        now, before = astuple(totals), astuple(earlier) if earlier else ()
+        now = astuple(totals)
+        before = None if earlier is totals else astuple(earlier) if earlier else ()
         is_first_release = labels.model and not labels.class_
         if not is_first_release:
             packed.append(PackedRow("v2", writer, labels.day, _json(labels[1:]), now, before))
             # Rows that differ only in these must stay apart, or the largest would replace the rest.
             writer = f"{writer}:{labels.team}:{labels.class_}"
-        now, before = now[:_V1_TOTALS], before[:_V1_TOTALS]
+        now, before = now[:_V1_TOTALS], before and before[:_V1_TOTALS]
         if is_first_release or any(now):
             packed.append(PackedRow("v1", writer, labels.day, _json(labels[1:4]), now, before))
     return packed
@@ -56,7 +57,7 @@ def label_patterns(caller: Caller | None) -> list[str]:
     return [rf"\[{key},*", f"*,{team},*"] if caller.team else [rf"\[{key},*"]
 
 
-def unpack_day(day: str, reply: str, caller: Caller | None) -> Usage:
+def unpack_day(day: str, reply: str, caller: Caller | None) -> UsageRows:
     """The rows in a reply of `read_usage.lua`."""
     v1, v2 = msgspec.json.decode(reply, type=tuple[dict[str, str], dict[str, str]])
     usage = [_unpack(day, labels, totals, _V2_TOTALS) for labels, totals in v2.items()]

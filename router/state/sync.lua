@@ -31,7 +31,8 @@ local call = redis.call
 local DAY_S, ROUNDING_USD = 86400, 1e-12
 -- The place of `cost_usd` in usage.py's `Totals`.
 local COST = 5
--- A field of `spend:PERIOD` and `reserved`. A hash that was lost and then added to lacks it.
+-- A field of `spend:PERIOD`, `reserved` and `seen:DAY`. A hash that was lost and then added to
+-- lacks it.
 local INTACT = 'intact'
 
 local time = call('TIME')
@@ -45,7 +46,7 @@ end
 local spend_keys = {day = key_of('spend', update.day), month = key_of('spend', update.month)}
 
 -- Lua's own conversions keep 14 digits, or none after the point.
-local function exact(number) return string.format('%.17g', number) end
+local function exact(number) return number == 0 and '0' or string.format('%.17g', number) end
 
 -- Sums of the same floats differ with their order.
 local function exceeds(a, b) return a > b + math.abs(b) * 1e-9 + ROUNDING_USD end
@@ -125,15 +126,21 @@ local function restore_usage(day)
   end
 end
 
--- `earlier` is what the store was given of this row before. Returns whether it had forgotten some.
+-- `earlier` is what the store was given of this row before, or null if that is `totals`.
+-- Returns whether the store had forgotten some of it.
 local function deliver(format, writer, day, labels, totals, earlier)
   local usage_key, seen_key = key_of('usage', day, format), key_of('seen', day, format)
   local seen, unattributed = get_totals(seen_key, writer .. labels), nil
   local is_news = #seen == 0
   for i, total in ipairs(totals) do is_news = is_news or total > (seen[i] or 0) end
   if not is_news then return false end
-  for i, total in ipairs(earlier) do
-    if total > (seen[i] or 0) then unattributed = reconcile(usage_key, seen_key)[labels] or {} end
+  if earlier == cjson.null then earlier = totals end
+  local has_forgotten = false
+  for i, total in ipairs(earlier) do has_forgotten = has_forgotten or total > (seen[i] or 0) end
+  if has_forgotten then
+    -- An intact `seen` knows the writer of all usage, which saves reading the whole day.
+    local is_intact = call('HEXISTS', seen_key, INTACT) == 1
+    unattributed = not is_intact and reconcile(usage_key, seen_key)[labels] or {}
   end
   local new_usd = totals[COST] - math.max(seen[COST] or 0, earlier[COST] or 0)
   local sums = get_totals(usage_key, labels)
@@ -148,16 +155,11 @@ local function deliver(format, writer, day, labels, totals, earlier)
   end
   set_totals(usage_key, labels, sums)
   set_totals(seen_key, writer .. labels, seen)
-  local accounts = new_usd > 0 and accounts_of(labels, format) or {}
-  for _, period in ipairs({day, day:sub(1, 7)}) do
-    local spend_key = key_of('spend', period)
-    for _, account in ipairs(accounts) do
-      call('HINCRBYFLOAT', spend_key, account, exact(new_usd))
-    end
-    -- Spend may or may not include the part that is resent, so it must be counted again.
-    if unattributed then call('HDEL', spend_key, INTACT) end
+  for _, account in ipairs(new_usd > 0 and accounts_of(labels, format) or {}) do
+    call('HINCRBYFLOAT', key_of('spend', day), account, exact(new_usd))
+    call('HINCRBYFLOAT', key_of('spend', day:sub(1, 7)), account, exact(new_usd))
   end
-  return unattributed ~= nil
+  return has_forgotten
 end
 
 -- Lets the keys of old days expire, and keeps the others. A wrong clock's work is undone when it
@@ -277,20 +279,28 @@ end
 
 ---- Record usage
 
-local delivered_days, was_resent = {}, false
+local delivered_days, resent_days = {}, {}
 for _, row in ipairs(update.rows) do
   local day = row[3]
   if not delivered_days[day] then
     delivered_days[day] = true
     restore_usage(day)
     for format in pairs(prefixes) do
-      call('HSET', key_of('seen', day, format), update.replica, update.number)
+      local seen_key = key_of('seen', day, format)
+      local is_new = call('EXISTS', key_of('usage', day, format)) == 0
+      if is_new then call('HSET', seen_key, INTACT, 0) end
+      call('HSET', seen_key, update.replica, update.number)
     end
     call('SADD', prefix .. 'days', day)
   end
-  was_resent = deliver(unpack(row)) or was_resent
+  if deliver(unpack(row)) and not resent_days[day] then
+    resent_days[day] = true
+    -- Spend may or may not include what is resent, so it must be counted again.
+    call('HDEL', key_of('spend', day), INTACT)
+    call('HDEL', key_of('spend', day:sub(1, 7)), INTACT)
+  end
 end
-if was_resent and #update.watched > 0 then recount_spend() end
+if next(resent_days) and #update.watched > 0 then recount_spend() end
 for _, correction in ipairs(update.corrections) do take(unpack(correction)) end
 
 ---- Renew and end leases
@@ -340,13 +350,13 @@ local function decide(request)
 end
 
 local results, balances = {}, {}
-for i, request in ipairs(update.reserve_requests) do results[i] = decide(request) end
+for i, request in ipairs(update.reserve_requests) do results[i] = cjson.encode(decide(request)) end
 for i, watched in ipairs(update.watched) do
   local account = watched[1]
-  balances[i] = {
+  balances[i] = cjson.encode({
     exact(get(spend_keys.day, account)), exact(get(spend_keys.month, account)),
     exact(reserved_usd(account)), exact(others[account] or 0),
-  }
+  })
 end
 
 local total = add_to({[INTACT] = 0}, others)
@@ -358,4 +368,6 @@ else
   add_to(total, own)
 end
 replace_numbers(reserved_key, stored_total, total)
-return {replicas, results, balances}
+-- As one JSON string, because the client would take 0.1 s to parse 5,000 lists.
+return string.format(
+  '[%d,[%s],[%s]]', replicas, table.concat(results, ','), table.concat(balances, ','))

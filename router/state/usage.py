@@ -72,7 +72,7 @@ class Row(NamedTuple):
 
 
 # The same labels can appear more than once: add them up.
-Usage = list[tuple[UsageLabels, Totals]]
+UsageRows = list[tuple[UsageLabels, Totals]]
 
 
 class Caller(NamedTuple):

@@ -39,7 +39,11 @@ _SEND_REASONS = (
     *("cheapest", "waited", "spill", "best_chance"),
     *("preferred", "probe", "hedge", "policy_error"),
 )
-_REFUSAL_REASONS = ("overloaded", "unreachable", "unavailable", "unservable")
+# Of a request that was sent nowhere: it was refused, or its caller left while it waited.
+_UNSENT_REASONS = (
+    *("overloaded", "no_quota", "unreachable", "unavailable", "unservable"),
+    *("held", "queued"),
+)
 _MOVE_REASONS = (
     *("evicted", "removed", "dearer", "not_preferred", "too_slow", "too_risky"),
     *("would_delay_others", "would_evict_others", "over_share", "busy", "full", "no_quota"),
@@ -159,7 +163,7 @@ class ClassCounters:
 class _CountersByRoute(dict[tuple[str, str], RouteCounters]):
     def __missing__(self, key: tuple[str, str]) -> RouteCounters:
         route = self[key] = RouteCounters(
-            _REFUSAL_REASONS if key[1] == NO_BACKEND else _SEND_REASONS
+            _UNSENT_REASONS if key[1] == NO_BACKEND else _SEND_REASONS
         )
         return route
 

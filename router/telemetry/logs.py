@@ -14,9 +14,9 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from backends.replies import Json
 from router.config.schema import TelemetryConfig
 from router.telemetry.line_writer import LineWriter
-from router.telemetry.views import Json
 
 _VERSION = 1
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")

@@ -6,12 +6,13 @@ from itertools import islice, pairwise
 from math import ceil
 from time import time
 
+from backends.replies import Json
 from router.record import AttemptRecord, EndpointStatus
 from router.telemetry.counters import RESULTS
 from router.telemetry.history import WINDOW_S, take_sample
 from router.telemetry.metrics import VERSION
 from router.telemetry.telemetry import Telemetry
-from router.telemetry.views import Json, describe_budget, ms
+from router.telemetry.views import describe_budget, ms
 
 # A live rate is the mean over this long.
 _LIVE_S = 5

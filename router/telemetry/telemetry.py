@@ -18,7 +18,7 @@ from prometheus_client import (
 from prometheus_client.registry import Collector
 
 from backends.tasks import keep_running
-from router.config.load import needs_extra
+from router.config.errors import needs_extra
 from router.config.schema import Config, ModelConfig
 from router.errors import ApiError
 from router.policy.policy import Policy

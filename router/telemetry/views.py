@@ -4,14 +4,12 @@ Times are milliseconds since the request's arrival.
 """
 
 from time import time
-from typing import Any
 
+from backends.replies import Json
 from backends.types import BYTES_PER_TOKEN
 from router.policy.budget import Budget
 from router.policy.types import Candidate, Move
 from router.record import AttemptRecord, RequestRecord, backend_of
-
-Json = dict[str, Any]
 
 # As nginx logs it: the caller left before it was sent a status.
 _HUNG_UP = 499
@@ -49,7 +47,6 @@ def describe_move(move: Move | None) -> Json | None:
 
 def describe_request(record: RequestRecord) -> Json:
     attempt = record.first_delivered
-    answered = record.error_code is None and record.result != "cancelled"
     reason = attempt.reason_given if attempt else record.reason
     candidates = (attempt or record).candidates
     return {
@@ -79,7 +76,7 @@ def describe_request(record: RequestRecord) -> Json:
         "cost_usd": record.cost_usd,
         "owned_usd": sum([each.owned_usd for each in record.attempts], 0.0),
         "ttft_ms": ms(record.ttft_s),
-        "tpot_ms": ms(record.tpot_s) if answered else None,
+        "tpot_ms": ms(record.tpot_s) if record.answered else None,
         "latency_ms": ms(record.latency_s),
         "predicted_ttft_ms": ms(attempt.chosen.ttft_s) if attempt else None,
         "predicted_latency_ms": ms(attempt.chosen.latency_s) if attempt else None,
@@ -134,8 +131,7 @@ def _combined_deadline_s(record: RequestRecord) -> float | None:
     budget = record.budget
     if record.streamed or (budget.ttft_s is None and budget.tpot_s is None):
         return None
-    answered = record.result in ("met", "missed") and record.error_code is None
-    return budget.unstreamed_limit_s(record.output_tokens) if answered else None
+    return budget.unstreamed_limit_s(record.output_tokens) if record.answered else None
 
 
 def describe_candidate(candidate: Candidate) -> Json:

@@ -7,9 +7,10 @@ from threading import Event
 
 import pytest
 from fastapi import APIRouter
+from msgspec import Raw
 
 from router.api.chat_request import parse_chat
-from router.api.json_limits import check_shape
+from router.api.json_limits import check_shape, has_long_number
 from router.api.operations import parse_operation
 from router.api.server import serving
 from router.errors import ApiError
@@ -202,3 +203,9 @@ async def test_a_route_that_takes_no_prompt_takes_no_large_body():
             assert (await http.post("/admin/echo", json={"a": "b"})).json() == {"a": "b"}
             reply = await http.post("/admin/echo", json={"a": LONG})
     assert (reply.status_code, reply.json()["error"]["code"]) == (413, "request_too_large")
+
+
+@pytest.mark.parametrize("before", [0, 65_536 - 200, 65_536])
+def test_a_long_number_is_found_wherever_a_step_ends(before):
+    assert has_long_number(Raw(b" " * before + b"9" * 401))
+    assert not has_long_number(Raw(b" " * before + b'"%b"' % (b"9" * 401)))

@@ -57,7 +57,8 @@ async def test_one_that_is_being_parsed_is_told_of_a_shutdown():
         async with gateway_for({"a": a.config()}) as served:
             caller = await Client(served.url).begin(messages=MANY)
             await eventually(lambda: is_parsing(served.gateway))
-        assert_refused(await caller.read(), 503, "shutting_down")
+        assert_refused(answer := await caller.read(), 503, "shutting_down")
+        assert answer.headers["retry-after"] == "1"
         assert not served.gateway.in_flight
         caller.hang_up()
 

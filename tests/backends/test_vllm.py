@@ -1,12 +1,16 @@
 """vLLM and llama-server, from recordings of their real replies."""
 
+import json
 from pathlib import Path
 
 import pytest
 
+from backends.error_replies import ErrorReply
+from backends.errors import TooLong
 from backends.types import EngineLoad
+from backends.upstream import Target
 from backends.urls import api_root
-from backends.vllm import parse_load
+from backends.vllm import Vllm, parse_load
 from tests.support.gateway import eventually, gateway_for
 from tests.support.scripted import Scripted, events_of
 
@@ -217,3 +221,12 @@ async def test_a_hosted_api_with_its_model_set_needs_no_list(status, body, serve
 
     async with Hosted() as api, gateway_for({"a": api.config("openai", model="m")}) as served:
         assert (await served.chat()).status_code == (200 if serves else 503)
+
+
+@pytest.mark.parametrize(("key", "label"), [("x", " "), ("token", "密钥"), ("sk-123", "Bearer%20")])
+def test_a_short_key_is_hidden_and_does_not_garble_an_error(key, label):
+    words = "This model's maximum context length is 8 tokens. However, you requested 9 tokens."
+    reply = ErrorReply.from_http(400, {}, json.dumps({"message": f"{words}{label}{key}"}).encode())
+    error = Vllm(Target("http://127.0.0.1:1", api_key=key)).classify(reply)
+    assert isinstance(error, TooLong)
+    assert error.detail == f"{words}{label}[key]"

@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager
 import pytest
 from playwright.async_api import async_playwright
 
-from router.config.load import ConfigError, validate
+from router.config.errors import ConfigError
+from router.config.load import validate
 from tests.support.gateway import gateway_for
 from tests.support.scripted import Scripted
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from router.config.environment import config_from_environment
-from router.config.load import ConfigError
+from router.config.errors import ConfigError
 from tests.support.scripted import Scripted
 
 PRICING = {"prompt": "0.00000015", "completion": "0.0000006"}

@@ -7,7 +7,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from router.cli.check_keys import key_warnings
-from router.config.load import ConfigError, load_config
+from router.config.errors import ConfigError
+from router.config.load import load_config
 
 OLD, NEW = "secret-old-0123456789", "secret-new/0123456789+=="
 HASHES = tuple(hashlib.sha256(key.encode()).hexdigest() for key in (OLD, NEW))

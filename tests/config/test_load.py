@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from backends.types import Price
-from router.config.load import ConfigError, load_config
+from router.config.errors import ConfigError
+from router.config.load import load_config
 
 ROOT = Path(__file__).parents[2]
 GOOD = """\
@@ -148,3 +149,8 @@ def test_a_mistake_names_the_file_the_key_and_the_fix(load, old, new, message):
 def test_a_missing_file_says_so(tmp_path):
     with pytest.raises(ConfigError, match=r"absent\.yaml: cannot be read"):
         load_config(tmp_path / "absent.yaml")
+
+
+def test_a_name_with_a_dot_does_not_move_a_mistake_to_another_line(load):
+    with pytest.raises(ConfigError, match=r"router.yaml:9: models.llama-3.1.backends: 'tpu'"):
+        load(GOOD + "  llama-3.1: {backends: [tpu]}\n")

@@ -9,7 +9,8 @@ from pathlib import PurePosixPath
 import pytest
 import yaml
 
-from router.config.load import ConfigError, load_config
+from router.config.errors import ConfigError
+from router.config.load import load_config
 from tests.deploy.support import DEPLOY, ROOT, needs, run
 
 KEYS = "ROUTER_API_KEY=app\nROUTER_ADMIN_KEY=admin\n"

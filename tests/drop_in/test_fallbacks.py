@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from router.config.load import ConfigError
+from router.config.errors import ConfigError
 from tests.faults.rig import assert_cut, fails, healthy, resets, rig_of, streams
 from tests.support.gateway import HELLO
 from tests.support.scripted import MODEL, Call, Scripted, chunk

@@ -5,10 +5,11 @@ import re
 import pytest
 import yaml
 
-from router.config.load import ConfigError, load_config
+from router.config.errors import ConfigError
+from router.config.load import load_config
 from tests.drop_in.engine import Engine
 from tests.faults.rig import rig_of
-from tests.support.gateway import gateway_for
+from tests.support.gateway import HELLO, gateway_for
 from tests.support.scripted import Call, Scripted
 
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -170,3 +171,14 @@ def test_set_fields_keep_their_types(tmp_path):
 def test_no_setting_changes_what_caps_and_replies_rely_on(tmp_path, setting):
     with pytest.raises(ConfigError, match=f"{setting.split(':')[0]} cannot change"):
         load(tmp_path, setting)
+
+
+@pytest.mark.parametrize("dropped", [[], ["reasoning_effort"]])
+async def test_a_dropped_effort_does_not_come_back_from_a_translation(dropped):
+    body = await sent("groq", NO_THINKING, REASONS, drop_fields=dropped)
+    async with rig_of(Call.answer, backends={"a": {"drop_fields": dropped}}) as rig:
+        asked = {"messages": HELLO, "max_tokens": 9, "output_config": {"effort": "high"}}
+        await rig.served.http.post("/v1/messages", json={"model": "chat", **asked})
+    assert ("dropped chat_template_kwargs" in body["changes"]) == bool(dropped)
+    for upstream_body in (body, rig.a.calls[0].body):
+        assert ("reasoning_effort" in upstream_body) == (not dropped)

@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from backends.types import Price
-from router.config.load import ConfigError
+from router.config.errors import ConfigError
 from router.fleet.health import Health
 from router.policy.budget import Budget
 from router.policy.policy import Policy

@@ -215,3 +215,8 @@ async def test_the_model_may_be_left_out_if_there_is_one():
         served.reload({"gpu": gpu.config()}, models={it: {"backends": "gpu"} for it in "ab"})
         error = (await post(served, "/tokenize", model=None)).json()["error"]
     assert (gpu.asked_for, error["message"]) == (["base"], "model is missing; use one of: a, b.")
+
+
+async def test_an_error_of_null_is_no_error():
+    async with rig_of(lambda call: call.reply({"tokens": [1], "error": None})) as rig:
+        assert (await post(rig.served, "/tokenize")).json()["tokens"] == [1]

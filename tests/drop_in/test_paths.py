@@ -7,7 +7,7 @@ import httpx
 import openai
 import pytest
 
-from router.config.load import ConfigError
+from router.config.errors import ConfigError
 from tests.drop_in.engine import Engine
 from tests.faults.rig import rig_of
 from tests.support.gateway import HELLO

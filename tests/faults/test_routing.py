@@ -7,7 +7,8 @@ from collections import Counter
 
 import pytest
 
-from router.config.load import ConfigError, validate
+from router.config.errors import ConfigError
+from router.config.load import validate
 from router.policy.tuning import MAX_RECHECK_S
 from tests.faults.rig import FINISH, after, assert_whole, healthy, in_turn, rig_of, streams
 from tests.support.gateway import eventually

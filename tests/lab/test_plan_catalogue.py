@@ -176,3 +176,13 @@ def test_a_learned_file_that_is_damaged_is_named(tmp_path):
     (tmp_path / "learned.json").write_text("[")
     with pytest.raises(LabError, match="cannot use"):
         learned_catalogue(tmp_path / "config.yaml", tmp_path)
+
+
+def test_a_logged_model_with_a_class_is_the_config_s_model(tmp_path):
+    config = tmp_path / "router.yaml"
+    config.write_text(
+        "backends: {gpu: {kind: vllm, url: 'http://127.0.0.1:1'}}\n"
+        "models: {chat: {backends: [gpu]}, code: {backends: [gpu]}}"
+    )
+    model = read_own_model(config, "chat")
+    assert model.answers_to("chat:realtime") and model.belongs_to_another("code:batch")

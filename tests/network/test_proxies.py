@@ -9,7 +9,8 @@ from backends.errors import Unreachable
 from backends.http import Pool
 from backends.http.proxy import proxy_for
 from backends.http.tls import Tls
-from router.config.load import ConfigError, validate
+from router.config.errors import ConfigError
+from router.config.load import validate
 from tests.support.gateway import eventually, gateway_for
 from tests.support.network import every_proxy, post, unused_port
 from tests.support.scripted import Scripted, events_of

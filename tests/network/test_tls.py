@@ -16,7 +16,8 @@ from backends.errors import Broken, Unreachable
 from backends.http import Pool
 from backends.http import pool as pool_module
 from backends.http.tls import Tls
-from router.config.load import ConfigError, load_config, validate
+from router.config.errors import ConfigError
+from router.config.load import load_config, validate
 from tests.support.gateway import eventually, gateway_for
 from tests.support.network import Authority, direct_and_proxied, on_both_loops, post
 from tests.support.scripted import Scripted

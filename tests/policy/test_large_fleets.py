@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from backends.sim.fleet import GPU
 from benchmarks.routing.fairness import AMPLE_GROQ, team_traffic
@@ -97,7 +98,7 @@ def test_an_answer_on_another_backend_does_not_make_a_queue_due():
     desk = Desk(replace(OWNED, max_in_flight=1), HOSTED)
 
     def route(backend):
-        return desk.policy.route(replace(desk.request(), backends=[backend]), desk.now)
+        return desk.policy.route(structs.replace(desk.request(), backends=[backend]), desk.now)
 
     route("gpu")
     assert route("gpu").action == "hold"

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from router.config.load import ConfigError
+from router.config.errors import ConfigError
 from router.state import accounts as accounts_module
 from router.state import gossip, ledger, ledger_file
 from router.state.usage import KEPT_DAYS, Caller

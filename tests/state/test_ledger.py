@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from router.config.load import ConfigError
+from router.config.errors import ConfigError
 from router.state import ledger_file
 from tests.support.accounts import accounts_for, config_with, refusal, serve, total
 from tests.support.gateway import eventually, gateway_process

@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-from router.config.load import ConfigError
+from router.config.errors import ConfigError
 from router.state import ledger_file
 from router.state.usage import Row, Totals, UsageLabels
 from tests.support.accounts import (

@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from router.config.load import ConfigError
+from router.config.errors import ConfigError
 from router.state.limits import Account, Rate
 from tests.support.accounts import (
     Clock,

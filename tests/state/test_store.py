@@ -9,7 +9,7 @@ import pytest
 
 from router.cli.check_store import check_store
 from router.cli.findings import show
-from router.config.load import ConfigError
+from router.config.errors import ConfigError
 from router.state import shared
 from router.state.store import Store
 from tests.support.accounts import (

@@ -326,3 +326,21 @@ async def test_check_fails_on_a_read_only_replica_and_warns_of_a_writable_one(va
         replica.client.config_set("replica-read-only", "no")
         verdict, text = (await check_store(config_for(replica.url)))[-1]
         assert verdict == "warn" and "replica" in text
+
+
+async def test_a_day_is_read_whole_only_if_its_writers_were_lost(valkey, tmp_path):
+    async def whole_reads_at_start():
+        with valkey.client.monitor() as monitor:
+            async with accounts_for(config, tmp_path) as accounts:
+                valkey.client.echo("started")
+                assert await total(accounts) == 2
+            commands = iter(lambda: monitor.next_command()["command"], "ECHO started")
+            return sum(it.startswith("HGETALL") and ":seen:" in it for it in commands)
+
+    config = config_for(valkey.url)
+    async with accounts_for(config, tmp_path) as accounts:
+        await serve(accounts, 2)
+    valkey.client.flushall()
+    assert not await whole_reads_at_start()
+    valkey.lose("seen")
+    assert await whole_reads_at_start()

@@ -3,7 +3,7 @@
 import pytest
 
 from router.api.capacity import explain
-from router.config.document import ConfigError
+from router.config.errors import ConfigError
 from router.config.load import validate
 from router.policy.scaling.advisor import Advice, Outlook, Scale
 from tests.support.gateway import gateway_for

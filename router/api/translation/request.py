@@ -5,8 +5,9 @@ from typing import Any
 
 from backends.payload import Payload
 from backends.replies import Json, encode
+from backends.worker import yield_to_loop
 from router.api.chat_request import Fields, parse_chat, read_options
-from router.api.json_body import split_object
+from router.api.json_body import split_object, without_nulls
 from router.errors import ApiError, invalid
 
 
@@ -27,11 +28,8 @@ def chat_request(
     """Fields that the translation has not consumed, such as `routing`, act as they do in chat."""
     chat = {name: value for name, value in stated.items() if name not in consumed}
     chat |= without_nulls(translated)
-    return parse_chat(encode(chat))
-
-
-def without_nulls(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}
+    yield_to_loop(body := encode(chat))
+    return parse_chat(body)
 
 
 def unsupported(param: str, why: str) -> ApiError:

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from backends.replies import Json
-from router.api.translation.request import unsupported, without_nulls
+from router.api.json_body import without_nulls
+from router.api.translation.request import unsupported
 from router.config.schema import ModelConfig
 from router.errors import ApiError, invalid
 

@@ -12,8 +12,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from backends.sim.engine import EngineProfile
 from backends.sim.hosted import HostedProfile, Quantiles
 from backends.types import Kind, Price
+from router.config.errors import suggest
 from router.config.fields import Count, Name, Positive, Section, Url, Usd, Version
-from router.config.schema import suggest
 
 _Value = TypeVar("_Value")
 _UNLIMITED = 10**12

@@ -9,8 +9,8 @@ from backends.sim.engine import EngineProfile
 from backends.sim.fleet import SimBackend
 from backends.sim.hosted import HostedProfile
 from backends.types import Price
-from router.config.document import ConfigError, load_document
-from router.config.schema import suggest
+from router.config.document import load_document
+from router.config.errors import ConfigError, suggest
 from router.lab.errors import LabError
 from router.lab.plan.catalogue import Catalogue, CatalogueOption, Source
 from router.lab.plan.costs import DAYS_A_MONTH, WAY_KINDS, PaymentOption, ways_to_pay

@@ -12,7 +12,8 @@ from typing import Any, Literal
 from backends.sim.fleet import SimBackend
 from backends.sim.hosted import HostedProfile
 from backends.types import Price
-from router.config.schema import BackendConfig, suggest
+from router.config.errors import suggest
+from router.config.schema import BackendConfig
 from router.lab.errors import LabError
 from router.lab.own_config import UNSET_URL, OwnModel, upstream_model
 from router.lab.plan.catalogue import QUOTAS, Catalogue, CatalogueOption, Source

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from router.config.load import needs_extra
+from router.config.errors import needs_extra
 from router.lab.errors import LabError
 from router.lab.report.page import render_html
 from router.lab.report.parts import LabReport

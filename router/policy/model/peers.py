@@ -24,7 +24,7 @@ from router.policy.model.shares import Shares, TeamReport
 from router.policy.types import EndpointSpec, Request
 
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e300)]
-_Harm = Annotated[list[float], msgspec.Meta(min_length=7, max_length=7)]
+_Interference = Annotated[list[float], msgspec.Meta(min_length=7, max_length=7)]
 
 
 class _QuotaReport(msgspec.Struct):
@@ -39,7 +39,7 @@ class _LoadReport(msgspec.Struct):
     tokens: _Amount
     backlog_s: _Amount
     # The interference of each of PEER_PREFILLS_S with this replica's running requests.
-    harm: _Harm
+    harm: _Interference
     # Running totals of the prompts that it has sent.
     prefill: _Amount
     attention: _Amount
@@ -49,7 +49,7 @@ class _LoadReport(msgspec.Struct):
     # See `_fingerprint`.
     fingerprint: int = -1
     # As `harm`, for teams within their share. It is left out while no team is over.
-    within_share_harm: _Harm | None = None
+    within_share_harm: _Interference | None = None
 
 
 class _Use(msgspec.Struct, array_like=True):
@@ -169,23 +169,23 @@ def _describe(endpoint: EndpointModel, now: float) -> _LoadReport:
         batch.own,
         max(batch.own_tokens, 0.0),
         max(batch.prefill_done_at - now, 0.0),
-        _harm(endpoint, True, now),
+        _interference(endpoint, True, now),
         batch.sent_prefill,
         batch.sent_attention,
         (_quota(endpoint.quota.tokens, now), _quota(endpoint.quota.requests, now)),
         endpoint.prefix_cache.own_sent,
         _fingerprint(endpoint.spec),
-        _harm(endpoint, False, now) if endpoint.shares.over else None,
+        _interference(endpoint, False, now) if endpoint.shares.over else None,
     )
 
 
-def _harm(endpoint: EndpointModel, with_all: bool, now: float) -> list[float]:
+def _interference(endpoint: EndpointModel, with_all: bool, now: float) -> list[float]:
     penalty = endpoint.interference.own_penalty
     return [penalty(prefill_s, 0.0, now, inf, with_all) for prefill_s in PEER_PREFILLS_S]
 
 
-def _added_up(harms: list[list[float]]) -> list[float]:
-    return [sum(penalties) for penalties in zip(*harms, strict=True)]
+def _added_up(of_peers: list[list[float]]) -> list[float]:
+    return [sum(penalties) for penalties in zip(*of_peers, strict=True)]
 
 
 def _fingerprint(spec: EndpointSpec) -> int:

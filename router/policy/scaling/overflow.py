@@ -104,7 +104,7 @@ class Overflow(ABC):
 
 
 class SpillOverflow(Overflow):
-    """Dollars paid to a dearer backend. Misses are overstated to be safe, but not these."""
+    """Dollars paid to a dearer backend. Unlike `MissOverflow`, it adds no safety margin."""
 
     def __init__(self) -> None:
         super().__init__(tuning.SPILL_NOISE, tuning.SPILL_CAPACITY_FACTOR)
