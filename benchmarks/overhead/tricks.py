@@ -20,6 +20,10 @@ async def pump(self, consume):
         pass
 Response.pump = pump
 """
+_NO_POLICY = """
+from router.policy.safe import SafePolicy
+SafePolicy.route = SafePolicy._route_plainly
+"""
 _AIOHTTP = """
 import backends.upstream
 from benchmarks.overhead.aiohttp_pool import AiohttpPool
@@ -49,6 +53,7 @@ UNDONE = {
     ),
     "All since the last release, for tokens": (tokens, 4, None),
     "All since the last release, for requests": (requests, 24, None),
+    "The policy, for requests": (requests, 24, _NO_POLICY),
     "Nothing, for requests": (requests, 24, ""),
     "Our own HTTP client, for requests": (requests, 24, _AIOHTTP),
     "One write for head and body": (

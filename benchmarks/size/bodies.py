@@ -12,6 +12,8 @@ from benchmarks.size.meters import call, cpu_per_call_us, require, with_longest_
 
 # Source code, so that it has the quotes, backslashes and brackets of what an agent reads.
 _CODE = inspect.getsource(json.decoder)
+# 38 bytes in JSON, or 74 with Unicode escapes.
+_CHINESE = "潮水在中午转向了。记下来\n"
 _SYSTEM = "You are a coding agent. Read before you edit, and run the tests afterwards.\n" * 160
 _SCHEMA = {
     "type": "object",
@@ -69,8 +71,9 @@ APIS = {
 }
 
 
-def _encoded(fields):
-    return json.dumps({"model": "chat", **fields}, separators=(",", ":")).encode()
+def _encoded(fields, escaped=False):
+    body = {"model": "chat", **fields}
+    return json.dumps(body, separators=(",", ":"), ensure_ascii=escaped).encode()
 
 
 async def _answered(gateway, path, body):
@@ -90,6 +93,8 @@ async def huge_bodies(upstream_url):
     text, short = _CODE * (19_000_000 // len(_CODE)), {"role": "user", "content": "Go on."}
     kinds = {
         "20 MB of text": [{"role": "user", "content": text}],
+        "20 MB of Chinese": [{"role": "user", "content": _CHINESE * (20_000_000 // 38)}],
+        "20 MB of Chinese, escaped": [{"role": "user", "content": _CHINESE * (20_000_000 // 74)}],
         "90,000 messages": [short] * 90_000,
         "600,000 messages": [short] * 600_000,
     }
@@ -97,7 +102,8 @@ async def huge_bodies(upstream_url):
         stalls_ms, times_s = [], []
         async with started("latency-router", upstream_url) as gateway:
             for path, turn, field in APIS.values():
-                body, began_at = _encoded(turn() | {field: messages}), monotonic()
+                body = _encoded(turn() | {field: messages}, escaped="escaped" in kind)
+                began_at = monotonic()
                 sending = call(gateway, path, body)
                 (status, reply), stall_ms = await with_longest_stall_ms(gateway, sending)
                 require(status == (413 if len(messages) == 600_000 else 200), reply)
