@@ -115,7 +115,6 @@ class Responder:
 
     async def _send_head(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         headers += (b"x-request-id", self.request_id.encode()), *self.headers
-        self.wire.hold_next_write()
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def _send_last(self, body: bytes) -> None:

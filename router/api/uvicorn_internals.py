@@ -1,7 +1,7 @@
 """All that depends on uvicorn's internals. Because of it, `pyproject.toml` caps uvicorn's version.
 
-- `Wire` saves CPU. Under plain ASGI a reply's headers cost a system call of their own, a token can
-  be sent only from a task, and noticing a hang-up takes a second task for each request.
+- `Wire` saves CPU. Under plain ASGI a token can be sent only from a task, and noticing a hang-up
+  takes a second task for each request.
 - `_LimitedProtocol` limits the size of headers and the duration of an upload. The app cannot, as it
   sees neither unfinished headers nor the rest of a body that it has refused. The protocol also
   gives errors in the API's shape, ignores upgrade offers, and drops callers that delay a shutdown.
@@ -43,8 +43,8 @@ class EmbeddedServer(uvicorn.Server):
         return nullcontext()
 
 
-class Wire(asyncio.Transport):
-    """A caller's connection. uvicorn is given this in place of the real transport."""
+class Wire:
+    """A caller's connection, for what ASGI cannot do with it."""
 
     def __init__(self, transport: asyncio.Transport, flow: FlowControl) -> None:
         self._transport = transport
@@ -53,32 +53,13 @@ class Wire(asyncio.Transport):
         self.uploading = True
         # When a chunk of a streamed body was last sent.
         self.pushed_at = 0.0
-        self._holding = False
-        self._held = b""
         self._on_hang_up: Callable[[], None] | None = None
-
-    def is_closing(self) -> bool:
-        return self._transport.is_closing()
-
-    def close(self) -> None:
-        self._transport.close()
-
-    def hold_next_write(self) -> None:
-        """Buffer the next write (a reply's headers), to send it with the write that follows."""
-        self._holding = True
-
-    def write(self, data: bytes | bytearray | memoryview) -> None:
-        if self._holding:
-            self._holding, self._held = False, bytes(data)
-        else:
-            self._transport.write(self._held + data)
-            self._held = b""
 
     def push(self, body: bytes) -> bool:
         """Send one chunk of a streamed body. Returns False if the caller has fallen behind."""
         if body and not self._transport.is_closing():
-            self._transport.write(b"%b%x\r\n%b\r\n" % (self._held, len(body), body))
-            self._held, self.pushed_at = b"", monotonic()
+            self._transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+            self.pushed_at = monotonic()
         return not self._flow.write_paused
 
     @property
@@ -129,8 +110,7 @@ class _LimitedProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.transport = self._wire = Wire(transport, self.flow)
-        self._abort = transport.abort
+        self._wire = Wire(transport, self.flow)
         self.app_state = {"wire": self._wire}
         self._time_upload()
 
@@ -166,7 +146,7 @@ class _LimitedProtocol(HttpToolsProtocol):
 
     def shutdown(self) -> None:
         # A dropped caller's request ends as a hang-up, so it still reaches the ledger.
-        self._shutdown_timer = self.loop.call_later(SHUTDOWN_ERROR_S, self._abort)
+        self._shutdown_timer = self.loop.call_later(SHUTDOWN_ERROR_S, self.transport.abort)
         # A request that is still being uploaded or parsed has no exchange to give it its error.
         if self.cycle and not self.cycle.response_started:
             self._refuse(shutting_down())
