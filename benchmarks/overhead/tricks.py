@@ -1,11 +1,16 @@
 """What each shortcut in the hot path saves: `python -m benchmarks.overhead.tricks`.
 
-A gateway with one of them undone takes turns with an unchanged one, so that both see the same
-changes in the machine's speed. Arguments select the rows whose names contain one of them.
+A gateway with the shortcut and one without take turns, so that both see the same changes in the
+machine's speed. Even identical processes differ by several percent. So where it can be, a shortcut
+is switched on and off inside one process. Arguments select the rows whose names contain one.
 """
 
 import gc
+import signal
 import sys
+from contextlib import AsyncExitStack
+from statistics import median
+from typing import NamedTuple
 
 import uvloop
 
@@ -13,16 +18,21 @@ from benchmarks.overhead.client import Client
 from benchmarks.overhead.gateways import LAST_RELEASE, install, started
 from benchmarks.overhead.scenarios import closed_loop, open_loop, warm_up
 
+_ROUNDS = 3
+_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+# It runs in the gateway. The first signal puts the method back, and the second replaces it.
+_SWITCH = """
+import signal
+from {module} import {owner}
+{setup}
+with_it = vars({owner})["{method}"]
+signal.signal(signal.SIGUSR1, lambda *_: setattr({owner}, "{method}", with_it))
+signal.signal(signal.SIGUSR2, lambda *_: setattr({owner}, "{method}", without))
+"""
 _PUMP_IN_A_TASK = """
-from backends.http import Response
-async def pump(self, consume):
+async def without(self, consume):
     while consume(data := await self.read()) and data:
         pass
-Response.pump = pump
-"""
-_NO_POLICY = """
-from router.policy.safe import SafePolicy
-SafePolicy.route = SafePolicy._route_plainly
 """
 _AIOHTTP = """
 import backends.upstream
@@ -31,64 +41,86 @@ backends.upstream.Pool = AiohttpPool
 """
 
 
+class Switch(NamedTuple):
+    """A method to replace with the function `without`, which `setup` defines."""
+
+    module: str
+    owner: str
+    method: str
+    setup: str = "without = lambda *_: None"
+
+
+class Other(NamedTuple):
+    """A second gateway to compare with."""
+
+    name: str
+    patch: str = ""
+
+
 async def requests(gateway):
     with Client(gateway.url, tokens=64) as client:
-        return await closed_loop(client.whole, clients=32, duration_s=0.5)
+        return await closed_loop(client.whole, clients=32, duration_s=0.2)
 
 
 async def tokens(gateway):
-    with Client(gateway.url, tokens=75, gap_ms=20) as client:
-        await open_loop(client.stream, [n / 1000 for n in range(200)])
-    return 200 * 75
+    """A light load. Near a full core, slower code gets more tokens a wake-up, which hides it."""
+    with Client(gateway.url, tokens=150, gap_ms=4) as client:
+        await open_loop(client.stream, [n / 4000 for n in range(16)])
+    return 16 * 150
 
 
-UNDONE = {
-    "Nothing, for tokens": (tokens, 4, ""),
-    "Our own HTTP client, for tokens": (tokens, 4, _AIOHTTP),
-    "Writing from the socket's callback": (tokens, 4, _PUMP_IN_A_TASK),
-    "The chunk fast path": (
+_TURNS = {requests: 20, tokens: 14}
+_NOTHING = Switch("router.gateway", "Gateway", "drain")
+_PLAIN_RULE = "without = SafePolicy._route_plainly"
+UNDONE = [
+    ("Nothing", tokens, _NOTHING),
+    ("Our own HTTP client", tokens, Other("latency-router", _AIOHTTP)),
+    (
+        "Writing from the socket's callback",
         tokens,
-        4,
-        "from backends.chunk_fast_path import ChunkTemplate; ChunkTemplate.of = lambda *_: None",
+        Switch("backends.http", "Response", "pump", _PUMP_IN_A_TASK),
     ),
-    "All since the last release, for tokens": (tokens, 4, None),
-    "All since the last release, for requests": (requests, 24, None),
-    "The policy, for requests": (requests, 24, _NO_POLICY),
-    "Nothing, for requests": (requests, 24, ""),
-    "Our own HTTP client, for requests": (requests, 24, _AIOHTTP),
-    "One write for head and body": (
-        requests,
-        24,
-        "from router.api.uvicorn_internals import Wire; Wire.hold_next_write = lambda _: None",
-    ),
-}
+    ("The chunk fast path", tokens, Switch("backends.chunk_fast_path", "ChunkTemplate", "of")),
+    ("All since the last release", tokens, Other(LAST_RELEASE)),
+    ("Nothing", requests, _NOTHING),
+    ("Our own HTTP client", requests, Other("latency-router", _AIOHTTP)),
+    ("The policy", requests, Switch("router.policy.safe", "SafePolicy", "route", _PLAIN_RULE)),
+    ("All since the last release", requests, Other(LAST_RELEASE)),
+]
 
 
-async def cpu_us(upstream, load, turns, patch):
-    """CPU for each request or token: unchanged, then patched. `None` runs the last release."""
-    async with (
-        started("latency-router", upstream.url) as whole,
-        started(
-            "latency-router" if patch is not None else LAST_RELEASE, upstream.url, patch
-        ) as undone,
-    ):
-        pair = (whole, undone)
-        for gateway in pair:
+async def extra_cpu(upstream, load, change):
+    """What the change adds to the CPU for each request or token, as a share."""
+    async with AsyncExitStack() as stack:
+
+        async def start(name, patch=""):
+            gateway = await stack.enter_async_context(started(name, upstream.url, patch))
             await warm_up(gateway)
-        began_s, counts = [gateway.cpu_s() for gateway in pair], [0, 0]
-        for turn in range(turns):
+            return gateway
+
+        if is_switch := isinstance(change, Switch):
+            sides = 2 * [await start("latency-router", _SWITCH.format(**change._asdict()))]
+        else:
+            sides = [await start("latency-router"), await start(*change)]
+        cpu_s, counts = [0, 0], [0, 0]
+        for turn in range(_TURNS[load]):
             for side in (1, 0) if turn % 2 else (0, 1):
-                counts[side] += await load(pair[side])
-        return [1e6 * (pair[side].cpu_s() - began_s[side]) / counts[side] for side in (0, 1)]
+                if is_switch:
+                    sides[side].process.send_signal(_SIGNALS[side])
+                cpu_s[side] -= sides[side].cpu_s()
+                counts[side] += await load(sides[side])
+                cpu_s[side] += sides[side].cpu_s()
+        return (cpu_s[1] / counts[1]) / (cpu_s[0] / counts[0]) - 1
 
 
 async def main(words):
     async with started("direct") as upstream:
-        for name, (load, turns, patch) in UNDONE.items():
+        for shortcut, load, change in UNDONE:
+            name = f"{shortcut}, for {load.__name__}"
             if any(word in name for word in words):
-                whole, undone = await cpu_us(upstream, load, turns, patch)
-                extra = undone / whole - 1
-                print(f"{name}: {extra:+.0%} CPU without it ({whole:.1f} to {undone:.1f} µs)")
+                extras = [await extra_cpu(upstream, load, change) for _ in range(_ROUNDS)]
+                spread = f"{min(extras):+.0%} to {max(extras):+.0%}"
+                print(f"{name}: {median(extras):+.0%} CPU without it ({spread})", flush=True)
 
 
 if __name__ == "__main__":
