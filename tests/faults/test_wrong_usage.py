@@ -145,7 +145,7 @@ async def test_a_caller_that_leaves_at_the_finish_reason_is_billed_the_true_coun
         await caller.read(events=2)
         [exchange] = rig.served.gateway.exchanges
         caller.hang_up()
-        await eventually(exchange._reply.wire.is_closing)
+        await eventually(exchange._reply.wire._transport.is_closing)
         has_left.set()
         await rig.idle()
         assert rig.metric("tokens_total", type="output") == 777
