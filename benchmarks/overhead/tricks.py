@@ -70,6 +70,7 @@ async def tokens(gateway):
 
 
 _TURNS = {requests: 20, tokens: 14}
+# The control: this method never runs under load, so its rows show the noise.
 _NOTHING = Switch("router.gateway", "Gateway", "drain")
 _PLAIN_RULE = "without = SafePolicy._route_plainly"
 UNDONE = [

@@ -122,12 +122,13 @@ def _decode_list_in_steps(raw: Raw, decoder: "msgspec.json.Decoder[Any]", field:
 
 
 def _decode_any_in_steps(raw: Raw) -> Any:
-    if len(raw) > _ONE_STEP_BYTES:
-        yield_to_loop(raw)
-        if first_byte(raw) == b"[":
-            return [_decode_any_in_steps(item) for item in _decode_items(raw)]
-        if first_byte(raw) == b"{":
-            return {name: _decode_any_in_steps(it) for name, it in _decode_object(raw).items()}
+    if len(raw) <= _ONE_STEP_BYTES:
+        return _any.decode(raw)
+    yield_to_loop(raw)
+    if first_byte(raw) == b"[":
+        return [_decode_any_in_steps(item) for item in _decode_items(raw)]
+    if first_byte(raw) == b"{":
+        return {name: _decode_any_in_steps(it) for name, it in _decode_object(raw).items()}
     value = _any.decode(raw)
     yield_to_loop(raw)
     return value

@@ -301,7 +301,7 @@ class Config(Section):
         return {name: it.scale.scale(it.hourly_usd) for name, it in backends if it.hourly_usd}
 
     def policy_settings(self) -> Settings:
-        teams = (key.team or name for name, key in self.keys.items())
+        teams = map(self.team_of, self.keys)
         return self.routing.settings({team: self.weight_of(team) for team in teams})
 
     @model_validator(mode="after")

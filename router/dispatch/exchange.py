@@ -21,7 +21,6 @@ from router.dispatch.reply import Reply, routing_headers
 from router.dispatch.retry import RetryState
 from router.dispatch.services import Services
 from router.errors import ApiError
-from router.fleet.backend import Backend
 from router.policy.types import Decision, Request
 from router.record import RequestRecord, Role
 
@@ -151,11 +150,12 @@ class Exchange:
         services, request, fleet = self._services, self._request, self._services.fleet
         payload = self._payload
         request.ruled_out, request.ruled_out_endpoints, request.undiscovered = {}, {}, {}
-        now, backends = monotonic(), fleet.backends_named(request.backends)
-        if self._retries.has_started or _health_depends_on_features(backends, now):
+        now, endpoints = monotonic(), fleet.endpoints(request.backends)
+        depends_on_features = any(now < it.health.depends_on_features_until for it in endpoints)
+        if self._retries.has_started or depends_on_features:
             healths = fleet.healths(request.backends)
             request.ruled_out_endpoints = self._retries.update_exclusions(healths, now)
-        for backend in backends:
+        for backend in fleet.backends_named(request.backends):
             without = backend.endpoints_without(request.model, payload.adapter)
             request.ruled_out_endpoints |= without
             endpoint = backend.discovered(besides=without)
@@ -407,14 +407,6 @@ class Exchange:
             if self._delivered:
                 self._delivered.settle("cancelled")
         return None
-
-
-def _health_depends_on_features(backends: list[Backend], now: float) -> bool:
-    for backend in backends:
-        for endpoint in backend.endpoints.values():
-            if now < endpoint.health.depends_on_features_until:
-                return True
-    return False
 
 
 def _is_refusal(error: ApiError) -> bool:
