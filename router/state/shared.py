@@ -194,7 +194,9 @@ class SharedAccounts:
         is_new_day = today.day != self._confirmed_day
         if is_new_day:
             self._delivery.forget_old(today)
-        refreshes = now >= self._refresh_at or is_new_day or bool(self.status.problem)
+        # A backlog's batches go back to back, and reading every cap with each would hog the store.
+        is_recovering = bool(self.status.problem) and not batch.is_backlog
+        refreshes = now >= self._refresh_at or is_new_day or is_recovering
         watched = self._watched(batch, waiting, refreshes) if now >= self._raise_spend_at else set()
         own_usd = {account: account.own_usd for account in watched}
         update = self._update(batch, [reservation for reservation, _ in waiting], today, leaving)

@@ -11,6 +11,7 @@ import pytest
 
 from router.cli.check_store import check_store
 from router.state import shared
+from router.state.store import Store
 from tests.support.accounts import (
     Clock,
     accounts_for,
@@ -169,6 +170,25 @@ async def test_a_long_backlog_is_resent_whole(valkey):
         await recovered(accounts)
 
         assert (await total(accounts), await total(accounts, "requests")) == (600, 1200)
+
+
+async def test_a_backlog_does_not_read_every_cap_with_each_batch(valkey, tmp_path, monkeypatch):
+    config = config_with({"spend_usd": {"day": 1000}}, url=valkey.url, timeout_s=30)
+    async with accounts_for(config, tmp_path) as earlier:
+        for number in range(1600):
+            await serve(earlier, 0, request_for(model=str(number)))
+    updates, sync = [], Store.sync
+    monkeypatch.setattr(Store, "sync", lambda store, it: updates.append(it) or sync(store, it))
+    monkeypatch.setattr(shared, "_REFRESH_S", 3600)
+
+    async with accounts_for(config, tmp_path) as accounts:
+        assert [len(it.watched) for it in updates[:4]] == [1, 0, 0, 1]
+        updates.clear()
+        valkey.client.flushall()
+        await eventually(lambda: sum(bool(it.rows) for it in updates) == 4)
+        assert not any(it.watched for it in updates if it.rows)
+        await recovered(accounts)
+        assert await total(accounts, "requests") == 1600
 
 
 @pytest.mark.parametrize("policy", ["volatile-lru", "allkeys-lru", "noeviction"])
