@@ -59,13 +59,15 @@ class Spans:
     def attempt_started(
         self, record: RequestRecord, attempt: AttemptRecord, config: Config
     ) -> Mapping[str, str]:
+        # OpenTelemetry's conventions have a name of their own for this one.
+        operation = "text_completion" if record.operation == "completions" else record.operation
         span = self._open[id(attempt)] = self._tracer.start_span(
-            f"chat {attempt.upstream_model}".rstrip(),
+            f"{operation} {attempt.upstream_model}".rstrip(),
             set_span_in_context(self._open[id(record)]),
             SpanKind.CLIENT,
         )
         attributes = {
-            "gen_ai.operation.name": "chat",
+            "gen_ai.operation.name": operation,
             "gen_ai.provider.name": _provider_name(config.backends.get(attempt.backend)),
             "gen_ai.request.model": attempt.upstream_model,
             "gen_ai.request.max_tokens": record.max_tokens,

@@ -100,6 +100,22 @@ async def test_a_failover_is_one_span_with_two_children(exported):
     assert "gsk_test" not in str(exported)
 
 
+@pytest.mark.parametrize(
+    ("path", "text", "operation"),
+    [("/v1/embeddings", "input", "embeddings"), ("/v1/completions", "prompt", "text_completion")],
+)
+async def test_an_attempt_is_named_for_its_operation(exported, path, text, operation):
+    async with (
+        Scripted(lambda call: call.reply({"error": "no"}, 400)) as up,
+        gateway_for({"gpu": up.config()}) as served,
+    ):
+        await served.http.post(path, json={"model": "chat", text: "Hello"})
+    attempt, _ = spans_of(await eventually(lambda: exported))
+
+    assert attempt.name == f"{operation} {MODEL}"
+    assert attributes(attempt)["gen_ai.operation.name"] == operation
+
+
 async def test_the_gateway_begins_a_trace_unless_the_caller_declines(exported, monkeypatch):
     monkeypatch.setenv("OTEL_SERVICE_NAME", "edge")
     async with Scripted() as up, gateway_for({"gpu": up.config()}) as served:
