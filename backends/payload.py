@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 from zlib import crc32
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, json
 
 Operation = Literal[
     "chat", "completions", "embeddings", "rerank", "score", "tokenize", "detokenize"
@@ -15,6 +15,10 @@ Message = dict[str, Raw]
 
 NULL = Raw(b"null")
 ASSISTANT = Raw(b'"assistant"')
+
+# These decode one level, and leave the values as JSON bytes.
+decode_items = json.Decoder(list[Raw]).decode
+decode_members = json.Decoder(dict[str, Raw]).decode
 
 _TOKEN_ID_FIELDS = ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids")
 

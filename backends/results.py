@@ -1,17 +1,14 @@
 """Reading the answers of the operations other than chat. No I/O."""
 
 import msgspec
-from msgspec import Raw
 
 from backends.error_replies import ErrorReply
 from backends.errors import Broken
-from backends.payload import NULL, Operation
+from backends.payload import NULL, Operation, decode_items, decode_members
 from backends.replies import MISSHAPEN, AnswerReader, Json
 from backends.types import Usage
 
 _NO_OUTPUT = {"completion_tokens": 0, "output_tokens": 0, "total_tokens": 0}
-_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
-_decode_items = msgspec.json.Decoder(list[Raw]).decode
 
 
 class CompletionReader(AnswerReader):
@@ -33,10 +30,10 @@ class VectorReader(AnswerReader):
 
     def read_whole(self, body: bytes) -> Json:
         try:
-            fields: Json = _decode_fields(body)
+            fields: Json = decode_members(body)
             for name in fields.keys() & {"usage", "error", "object"}:
                 fields[name] = msgspec.json.decode(fields[name])
-            count = len(_decode_items(self._read_envelope(fields)[self._LIST]))
+            count = len(decode_items(self._read_envelope(fields)[self._LIST]))
         except MISSHAPEN:
             raise Broken(f"sent a reply with no list of {self._LIST}") from None
         if count != len(self._unfinished):
@@ -60,7 +57,7 @@ class TokenReader(AnswerReader):
 
     def read_whole(self, body: bytes) -> Json:
         try:
-            fields: Json = _decode_fields(body)
+            fields: Json = decode_members(body)
         except MISSHAPEN:
             raise Broken("sent a reply that is not a JSON object") from None
         if fields.get("error", NULL) != NULL:

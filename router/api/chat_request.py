@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from backends.payload import ASSISTANT, NULL, Message, Payload, first_byte
+from backends.payload import ASSISTANT, NULL, Message, Payload, decode_items, first_byte
 from router.api.allowed_tools import translate_allowed_tools
 from router.api.json_body import convert, decode, decode_any, split_object
 from router.api.json_limits import MAX_TOOLS, too_many
@@ -54,7 +54,6 @@ class _ToolCall(Struct):
 
 
 _objects = msgspec.json.Decoder(list[dict[str, Raw]])
-_items = msgspec.json.Decoder(list[Raw])
 _tool_calls = msgspec.json.Decoder(list[_ToolCall] | None)
 
 
@@ -148,5 +147,5 @@ def _check_message(message: Message, index: int) -> list[tuple[str, Raw]]:
         for position, part in enumerate(decode(content, _objects, field))
         if part.get("type", _TEXT) != _TEXT and "text" not in part
     }
-    parts = _items.decode(content) if types else []
+    parts = decode_items(content) if types else []
     return [(part_type, parts[position]) for position, part_type in types.items()]

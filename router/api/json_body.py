@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import msgspec
 from msgspec import Raw
 
-from backends.payload import first_byte
+from backends.payload import decode_items, decode_members, first_byte
 from backends.worker import yield_to_loop
 from router.api.json_limits import (
     MAX_DIGITS,
@@ -24,8 +24,6 @@ _MAX_LONE_SURROGATES = 500_000
 # A longer list or object is decoded in steps: see `backends.worker`.
 _ONE_STEP_BYTES, _ITEMS_PER_STEP = 2**20, 100
 
-_decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
-_decode_items = msgspec.json.Decoder(list[Raw]).decode
 _any = msgspec.json.Decoder()
 # An escaped high surrogate that no low one follows, or a low one that follows no high one.
 _LONE_ESCAPE = re.compile(
@@ -109,7 +107,7 @@ def mend_surrogates(body: bytes) -> bytes:
 
 
 def _decode_list_in_steps(raw: Raw, decoder: "msgspec.json.Decoder[Any]", field: str) -> list[Any]:
-    items, decoded = _decode_items(raw), []
+    items, decoded = decode_items(raw), []
     yield_to_loop(raw)
     for at in range(0, len(items), _ITEMS_PER_STEP):
         step = b"[%b]" % b",".join(items[at : at + _ITEMS_PER_STEP])
@@ -126,16 +124,16 @@ def _decode_any_in_steps(raw: Raw) -> Any:
         return _any.decode(raw)
     yield_to_loop(raw)
     if first_byte(raw) == b"[":
-        return [_decode_any_in_steps(item) for item in _decode_items(raw)]
+        return [_decode_any_in_steps(item) for item in decode_items(raw)]
     if first_byte(raw) == b"{":
-        return {name: _decode_any_in_steps(it) for name, it in _decode_object(raw).items()}
+        return {name: _decode_any_in_steps(it) for name, it in decode_members(raw).items()}
     value = _any.decode(raw)
     yield_to_loop(raw)
     return value
 
 
 def _decode_utf8_object(body: bytes) -> dict[str, Raw]:
-    fields = _decode_object(body)
+    fields = decode_members(body)
     if not body.isascii():
         yield_to_loop(body)
         body.decode()

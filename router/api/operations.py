@@ -3,11 +3,10 @@
 import re
 from itertools import chain
 
-import msgspec
 from msgspec import Raw
 from starlette.types import Scope, Send
 
-from backends.payload import NULL, Operation, Payload, first_byte
+from backends.payload import NULL, Operation, Payload, decode_items, first_byte
 from router.api.chat_reply import ChatReply
 from router.api.chat_request import Fields, read_options, take_fields
 from router.api.json_body import convert, split_object
@@ -32,8 +31,6 @@ _TEXT_FIELDS: dict[Operation, tuple[tuple[str, ...], ...]] = {
     "detokenize": (("tokens",),),
 }
 _TOKEN_IDS = re.compile(rb"\[\s*(\[\s*)?[\d-]")
-
-_decode_items = msgspec.json.Decoder(list[Raw]).decode
 
 
 class OperationReply(ChatReply):
@@ -98,7 +95,7 @@ def _count_texts(name: str, text: Raw) -> int:
     """A list is a batch, unless it is one prompt's token ids or one conversation's messages."""
     if first_byte(text) != b"[" or ((ids := _TOKEN_IDS.match(text)) and not ids[1]):
         return 1
-    if not (items := _decode_items(text)):
+    if not (items := decode_items(text)):
         raise invalid(f"{name} is an empty list.", name)
     return 1 if name == "messages" and first_byte(items[0]) != b"[" else len(items)
 

@@ -57,8 +57,8 @@ def simulate(
     from router.lab.savings_report import build_savings_report
     from router.lab.simulate import compare
     from router.lab.simulate_report import build_report
-    from router.lab.traffic import Traffic, load_traffic
-    from router.lab.workload import has_conversations, synthetic
+    from router.lab.traffic import load_traffic
+    from router.lab.workload import has_conversations
     from router.state.learned import default_directory
 
     with lab_errors():
@@ -80,7 +80,6 @@ def simulate(
             prompt_allowance_ms=prompt_allowance_ms,
             seed=seed,
             model=own.model if own else None,
-            default=Traffic(synthetic(360, seed=seed), "the built-in synthetic workload"),
             conversations=conversations,
         )
         if own:

@@ -260,7 +260,7 @@ class TelemetryConfig(Section):
     log_format: Literal["auto", "json", "text"] = "auto"
     log_level: Literal["info", "warning", "error"] = "info"
     log_requests: bool = True
-    # Whether /metrics, which takes no key, has the spend caps of keys, and so their names.
+    # Whether /metrics, which takes no key, has the series that name keys and teams.
     key_metrics: bool = True
     # How many requests the status page and /admin/decisions remember.
     recent_requests: int = Field(2000, ge=0, le=100_000)

@@ -55,7 +55,7 @@ def load_traffic(
 ) -> Traffic:
     """Read `trace`, or else take `default` or the synthetic workload. All get budgets.
 
-    `conversations` is how many start each second: a trace's, or generated ones for `duration_s`.
+    Generated traffic lasts `duration_s`. `conversations` is how many start each second.
     With a config's `model`, a log is cut down to its requests, and the config's classes apply.
     """
     classes = model.classes if model else BUILT_IN_CLASSES
@@ -63,7 +63,9 @@ def load_traffic(
     if trace is None:
         if conversations:
             default = _generated_conversations(conversations, duration_s, seed)
-        traffic = default or Traffic(synthetic(seed=seed), "the built-in synthetic workload")
+        traffic = default or Traffic(
+            synthetic(duration_s, seed=seed), "the built-in synthetic workload"
+        )
         workload, source, warnings = traffic.workload[:first], traffic.source, traffic.warnings
     else:
         replay = Replay(conversations, seed) if conversations else Replay(seed=seed)
