@@ -10,6 +10,7 @@ from contextlib import suppress
 import atheris
 
 with atheris.instrument_imports(include=["router.api"]):
+    from router.api.json_limits import check_shape
     from router.api.messages import request as messages
     from router.api.messages.output import ContentBlocks
     from router.api.responses import request as responses
@@ -18,6 +19,7 @@ with atheris.instrument_imports(include=["router.api"]):
 
 from backends.replies import encode
 from benchmarks.fuzz.harness import fuzz
+from router.config.schema import Limits
 from router.errors import ApiError
 from tests.support.scripted import call_delta
 
@@ -108,6 +110,7 @@ def target(data):
     choices = [it for it in choices if it.get("finish_reason") in (None, "stop", "length")]
     for translate in (as_message, as_response):
         try:
+            check_shape(body, Limits().json_depth)
             translate(body, choices)
         except ApiError as error:
             assert error.status in (400, 502) and len(error.message) < 1000

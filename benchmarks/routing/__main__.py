@@ -79,6 +79,7 @@ TABLES = {
     "targets": targets,
     "floods": partial(fairness.floods, 1),
     "floods-replicas": partial(fairness.floods, 3),
+    "near-share": fairness.near_share,
     "backlogs": partial(fairness.backlogs, 1),
     "backlogs-replicas": partial(fairness.backlogs, 3),
     "split": fairness.split,

@@ -167,6 +167,10 @@ FLOODS = {
     "`standard`; `web` takes 35% of the GPU": Flood("standard", web_load=0.35),
     "`batch`; `web` sends `realtime`": Flood("batch", "realtime"),
 }
+NEAR_SHARE = {
+    "45% of the GPU, against a share of 50%": Flood("standard", web_load=0.45),
+    "13%, against 17%": FLOODS["`standard`, from 5 keys"],
+}
 BACKLOGS = {
     "Both `batch`": Backlogs(("batch", "batch")),
     "Both `standard`": Backlogs(("standard", "standard")),
@@ -188,6 +192,15 @@ def floods(gateways, _, seeds):
         met, used = _means(flood.without_spill, seeds, gateways)
         spill_met, alone, beside = _means(flood.with_spill, seeds, gateways)
         yield name, f"{met:.1%}", f"{used:.0%}", f"{spill_met:.1%}", f"{alone:.1%}", f"{beside:.1%}"
+
+
+def near_share(_, seeds):
+    """The worst run, as what matters here is chance putting `web` over its share."""
+    yield "`web` takes", "Least met", "Most spend beside the flood"
+    for name, flood in NEAR_SHARE.items():
+        met = min(flood.without_spill(seed)[0] for seed in seeds)
+        spend = max(flood.with_spill(seed)[2] for seed in seeds)
+        yield name, f"{met:.1%}", f"{spend:.1%}"
 
 
 def backlogs(gateways, _, seeds):

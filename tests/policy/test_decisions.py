@@ -127,6 +127,18 @@ def test_a_long_prefill_is_kept_off_a_fragile_stream():
     assert desk.route(tokens=20).chosen.backend == "gpu"
 
 
+@pytest.mark.parametrize(("voice_tokens", "reason"), [(40, "spill"), (60, "held")])
+def test_the_example_in_the_docs_on_routing(voice_tokens, reason):
+    desk = Desk(OWNED, HOSTED)
+    voice = desk.route(BUILT_IN_CLASSES["voice"], max_tokens=voice_tokens)
+    desk.now += 0.04
+    desk.policy.advance(voice.flight, 1, desk.now)
+    decision = desk.route(BUILT_IN_CLASSES["interactive"], tokens=6000, max_tokens=200)
+    assert decision.reason == reason
+    ttfts_s = {it.backend: round(it.ttft_s, 2) for it in decision.candidates}
+    assert ttfts_s == {"gpu": 0.51, "groq": 0.6}
+
+
 def test_a_request_with_slack_waits_for_the_cheaper_backend():
     desk = Desk(ONE_AT_A_TIME, HOSTED)
     first = desk.route()

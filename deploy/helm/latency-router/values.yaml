@@ -46,8 +46,8 @@ persistence:
   storageClass: ""
 
 # One process uses one core. There is no CPU limit, since throttling would stall streams.
-# The memory limit leaves room for config.limits.total_body_bytes (512Mi). Usual bodies take up to
-# 3.1 times that, and the unusual ones in docs/limits.md up to 10 times.
+# The memory limit leaves room for config.limits.total_body_bytes (512Mi). Usual bodies take under
+# three times that: see docs/limits.md.
 resources:
   requests: {cpu: 1, memory: 512Mi}
   limits: {memory: 2Gi}
