@@ -93,7 +93,7 @@ async def huge_bodies(upstream_url):
     text, short = _CODE * (19_000_000 // len(_CODE)), {"role": "user", "content": "Go on."}
     kinds = {
         # Just too small to be worked on in a thread.
-        "4 MB of text": [{"role": "user", "content": text[:3_800_000]}],
+        "2 MB of text": [{"role": "user", "content": text[:1_900_000]}],
         "20 MB of text": [{"role": "user", "content": text}],
         "20 MB of Chinese": [{"role": "user", "content": _CHINESE * (20_000_000 // 38)}],
         "20 MB of Chinese, escaped": [{"role": "user", "content": _CHINESE * (20_000_000 // 74)}],

@@ -27,7 +27,7 @@ _ALLOCATION_BYTES = 100
 # A shorter body has too few of them to be worth the count.
 _COUNTED_FROM_BYTES = 4096
 # A body that is over one of these is worked on off the event loop.
-_HUGE_BYTES, _HUGE_ALLOCATIONS, _HUGE_COMMAS = 4 * 2**20, 20_000, 100_000
+_HUGE_BYTES, _HUGE_ALLOCATIONS, _HUGE_COMMAS = 2 * 2**20, 20_000, 100_000
 
 
 class Upload:
