@@ -38,6 +38,10 @@ class Delivery:
         return self.has_unsent_inherited or len(self._changed) > _BATCH_ROWS
 
     @property
+    def has_unsent(self) -> bool:
+        return self.has_unsent_inherited or bool(self._changed)
+
+    @property
     def has_unsent_inherited(self) -> bool:
         return bool(self._unsent_inherited)
 

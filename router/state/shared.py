@@ -157,7 +157,7 @@ class SharedAccounts:
         for _ in range(3):
             if await self._sync(leaving=True):
                 break
-        while self._delivery.has_backlog and self._is_up:
+        while self._delivery.has_unsent and self._is_up:
             await self._sync(leaving=True)
 
     @property
@@ -194,9 +194,10 @@ class SharedAccounts:
         is_new_day = today.day != self._confirmed_day
         if is_new_day:
             self._delivery.forget_old(today)
-        # A backlog's batches go back to back, and reading every cap with each would hog the store.
-        is_recovering = bool(self.status.problem) and not batch.is_backlog
-        refreshes = now >= self._refresh_at or is_new_day or is_recovering
+        refreshes = now >= self._refresh_at or is_new_day
+        # In a recovery, a backlog's first batch raises every cap. More would only hog the store.
+        if self.status.problem and (self._back_since is None or not batch.is_backlog):
+            refreshes = True
         watched = self._watched(batch, waiting, refreshes) if now >= self._raise_spend_at else set()
         own_usd = {account: account.own_usd for account in watched}
         update = self._update(batch, [reservation for reservation, _ in waiting], today, leaving)

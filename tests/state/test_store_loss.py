@@ -186,9 +186,39 @@ async def test_a_backlog_does_not_read_every_cap_with_each_batch(valkey, tmp_pat
         updates.clear()
         valkey.client.flushall()
         await eventually(lambda: sum(bool(it.rows) for it in updates) == 4)
-        assert not any(it.watched for it in updates if it.rows)
+        assert [len(it.watched) for it in updates if it.rows] == [1, 0, 0, 0]
         await recovered(accounts)
         assert await total(accounts, "requests") == 1600
+
+
+async def test_a_replica_that_stops_just_after_a_loss_restores_the_caps(
+    valkey, tmp_path, monkeypatch
+):
+    config = config_with({"spend_usd": {"day": 1000}}, url=valkey.url, timeout_s=30)
+    async with accounts_for(config, tmp_path) as earlier:
+        await serve(earlier, 1)
+    async with accounts_for(config) as gone:
+        await serve(gone, 4)
+    monkeypatch.setattr(shared, "_REFRESH_S", 3600)
+    monkeypatch.setattr(shared, "RECOVERY_S", 3600)
+    async with accounts_for(config, tmp_path):
+        valkey.client.flushall()
+
+    async with accounts_for(config) as fresh:
+        assert spent(fresh)["day"] == 5
+
+
+async def test_a_replica_that_stops_just_after_a_loss_resends_every_row(valkey, monkeypatch):
+    config = config_with(url=valkey.url, timeout_s=30)
+    monkeypatch.setattr(shared, "RECOVERY_S", 3600)
+    async with accounts_for(config) as accounts:
+        for number in range(700):
+            await serve(accounts, 0.5, request_for(model=str(number)))
+        await in_step(accounts)
+        valkey.client.flushall()
+
+    async with accounts_for(config) as fresh:
+        assert await total(fresh, "requests") == 700
 
 
 @pytest.mark.parametrize("policy", ["volatile-lru", "allkeys-lru", "noeviction"])
