@@ -94,10 +94,24 @@ def per_report():
         print(f"{name:<36}{len(report) / 1000:10.1f}{write_ms:10.2f}{read_ms:12.2f}")
 
 
+def per_decision():
+    """As `/v1/route` makes it, scoring every endpoint. A real request scores a shortlist."""
+    print(f"\n{'One decision':<36}{'CPU':>20}   (ms)")
+    for endpoints in (10, 100, 1000):
+        policy = busy_policy(endpoints)
+        request = structs.replace(request_for(), backends=[f"gpu-{n}" for n in range(endpoints)])
+        before = process_time()
+        for _ in range(5000 // endpoints):
+            policy.preview(request, 0.01)
+        each_ms = 1000 * (process_time() - before) / (5000 // endpoints)
+        print(f"{f'{endpoints} endpoints in one model':<36}{each_ms:20.2f}")
+
+
 def main():
     with Valkey() as valkey, tempfile.TemporaryDirectory() as directory:
         uvloop.run(per_request(valkey, Path(directory)))
     per_report()
+    per_decision()
 
 
 if __name__ == "__main__":
