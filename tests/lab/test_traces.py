@@ -116,7 +116,7 @@ def test_an_unclear_trace_names_the_line_and_the_hint_that_settles_it(load, cont
         (HEADER, "no request"),
         (bytes(100), "not text"),
         (b"PK\x03\x04...", "Excel"),
-        (gzip.compress(PLAIN.encode())[:-9], "cannot read it"),
+        (gzip.compress(PLAIN.encode(), mtime=0)[:-9], "cannot read it"),
         (PLAIN + "2,1,200,5\n", "line 4: it has 4 cells"),
         (PLAIN + "2,-5,5\n", "line 4: 'input_tokens' holds '-5'"),
         (PLAIN + "2,1.234,5\n", "line 4: 'input_tokens' holds '1.234'"),
