@@ -5,13 +5,12 @@ python -m benchmarks.body_memory
 
 import asyncio
 import gc
-import json
 import tracemalloc
 from contextlib import closing
 
 import uvloop
 
-from benchmarks.size.bodies import APIS
+from benchmarks.size.bodies import APIS, encoded
 from tests.support.caller import Caller, request_bytes
 from tests.support.gateway import HELLO, eventually, gateway_for
 
@@ -47,7 +46,7 @@ async def multiple(path, fields):
             while await reader.read(2**16):
                 pass
 
-    body = json.dumps({"model": "chat", **fields}, separators=(",", ":")).encode()
+    body = encoded(fields, escaped=True)
     async with await asyncio.start_server(stay_silent, "127.0.0.1") as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
         backends = {

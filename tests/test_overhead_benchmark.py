@@ -17,6 +17,6 @@ async def test_whole_and_streamed_answers_pass_through():
 async def test_the_agents_turn_is_400_kb_and_is_answered_in_each_api():
     async with started("direct") as upstream, started("latency-router", upstream.url) as gateway:
         for path, turn, _ in bodies.APIS.values():
-            body = bodies._encoded(turn())
+            body = bodies.encoded(turn())
             assert 380_000 < len(body) < 420_000
             await bodies._answered(gateway, path, body)

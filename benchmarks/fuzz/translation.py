@@ -23,6 +23,7 @@ from router.config.schema import Limits
 from router.errors import ApiError
 from tests.support.scripted import call_delta
 
+MAX_DEPTH = Limits().json_depth
 TEXT = {"type": "text", "text": "x-anthropic-billing-header: 1\né"}
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "A"}}
 DOCUMENT = {"type": "document", "title": "t", "source": {"type": "content", "content": [TEXT]}}
@@ -110,7 +111,7 @@ def target(data):
     choices = [it for it in choices if it.get("finish_reason") in (None, "stop", "length")]
     for translate in (as_message, as_response):
         try:
-            check_shape(body, Limits().json_depth)
+            check_shape(body, MAX_DEPTH)
             translate(body, choices)
         except ApiError as error:
             assert error.status in (400, 502) and len(error.message) < 1000

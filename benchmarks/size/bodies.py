@@ -71,7 +71,7 @@ APIS = {
 }
 
 
-def _encoded(fields, escaped=False):
+def encoded(fields, escaped=False):
     body = {"model": "chat", **fields}
     return json.dumps(body, separators=(",", ":"), ensure_ascii=escaped).encode()
 
@@ -84,7 +84,7 @@ async def _answered(gateway, path, body):
 async def agent_turn(upstream_url):
     async with started("latency-router", upstream_url) as gateway:
         for name, (path, turn, _) in APIS.items():
-            send = partial(_answered, gateway, path, _encoded(turn()))
+            send = partial(_answered, gateway, path, encoded(turn()))
             cpu_us = await cpu_per_call_us(gateway, send, clients=4)
             yield f"A 400 KB agent turn through {name}, ms", cpu_us / 1000
 
@@ -104,7 +104,7 @@ async def huge_bodies(upstream_url):
         stalls_ms, times_s = [], []
         async with started("latency-router", upstream_url) as gateway:
             for path, turn, field in APIS.values():
-                body = _encoded(turn() | {field: messages}, escaped="escaped" in kind)
+                body = encoded(turn() | {field: messages}, escaped="escaped" in kind)
                 began_at = monotonic()
                 sending = call(gateway, path, body)
                 (status, reply), stall_ms = await with_longest_stall_ms(gateway, sending)
