@@ -3,7 +3,18 @@ from types import SimpleNamespace
 
 import pytest
 
-pytest.register_assert_rewrite("tests.faults.rig")
+# So that a failed assert in a helper shows its values.
+pytest.register_assert_rewrite(
+    "tests.agents.loopback",
+    "tests.deploy.kube_api",
+    "tests.deploy.support",
+    "tests.faults.rig",
+    "tests.real.compare",
+    "tests.released.support",
+    "tests.support",
+    "tests.translation.messages_wire",
+    "tests.translation.responses_wire",
+)
 
 
 @pytest.fixture(scope="session", autouse=True)

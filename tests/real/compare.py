@@ -15,12 +15,36 @@ async def assert_same_reply(direct, served, path, body):
     assert reply.status_code == expected.status_code, (reply.text, expected.text)
     if reply.is_success:
         ours, theirs = (
-            events_of(it) if body.get("stream") else [it.json()] for it in (reply, expected)
+            _joined(events_of(it)) if body.get("stream") else [it.json()]
+            for it in (reply, expected)
         )
         # The one field that is added on purpose.
         (ours[-1].get("usage") or {}).pop("cost", None)
         assert _comparable(ours, lambda it: it) == _comparable(theirs, _about)
     return reply
+
+
+def _joined(events):
+    """A stream of one choice, with each run of tokens in one chunk.
+
+    A busy vLLM sends several tokens in a chunk, so the cuts differ from one call to the next.
+    """
+    joined = []
+    for event in events:
+        if joined and joined[-1] | {"choices": []} == event | {"choices": []} and event["choices"]:
+            (before,), (choice,) = joined[-1]["choices"], event["choices"]
+            joined[-1] = event | {"choices": [_added(before, choice)]}
+        else:
+            joined.append(event)
+    return joined
+
+
+def _added(before, after):
+    if isinstance(before, dict) and isinstance(after, dict):
+        return before | {name: _added(before.get(name), item) for name, item in after.items()}
+    if isinstance(before, str | list) and after is not None:
+        return before + after
+    return before if after is None else after
 
 
 def _about(number):
