@@ -1,5 +1,6 @@
 """Reading a JSON request body, with errors that name the field and never quote its value."""
 
+import codecs
 import re
 from collections.abc import Iterable
 from typing import Any, TypeVar, cast
@@ -43,6 +44,8 @@ def split_object(body: bytes, text_fields: Iterable[str] = ()) -> dict[str, Raw]
 
     `text_fields` may hold any number of token ids.
     """
+    # A translation has just written it in one pass.
+    yield_to_loop(body)
     body = body.removeprefix(b"\xef\xbb\xbf")
     try:
         try:
@@ -61,6 +64,7 @@ def split_object(body: bytes, text_fields: Iterable[str] = ()) -> dict[str, Raw]
     if len(fields) > MAX_FIELDS:
         raise too_many(MAX_FIELDS, "fields")
     check_values(body, (fields[name] for name in text_fields if name in fields))
+    yield_to_loop(body)
     return fields
 
 
@@ -110,12 +114,13 @@ def _decode_list_in_steps(raw: Raw, decoder: "msgspec.json.Decoder[Any]", field:
     items, decoded = decode_items(raw), []
     yield_to_loop(raw)
     for at in range(0, len(items), _ITEMS_PER_STEP):
-        step = b"[%b]" % b",".join(items[at : at + _ITEMS_PER_STEP])
+        step = msgspec.json.encode(items[at : at + _ITEMS_PER_STEP])
         yield_to_loop(step)
         try:
             decoded += decoder.decode(step)
         except ValueError as error:
             raise _misshapen(error, field, first_index=at) from None
+        yield_to_loop(step)
     return decoded
 
 
@@ -134,10 +139,12 @@ def _decode_any_in_steps(raw: Raw) -> Any:
 
 def _decode_utf8_object(body: bytes) -> dict[str, Raw]:
     fields = decode_members(body)
-    if not body.isascii():
-        yield_to_loop(body)
-        body.decode()
     yield_to_loop(body)
+    if not body.isascii():
+        # Only to check it. As one string it could take four times the body's memory.
+        utf8 = codecs.getincrementaldecoder("utf-8")()
+        for at in range(0, len(body), _ONE_STEP_BYTES):
+            utf8.decode(body[at : at + _ONE_STEP_BYTES])
     return fields
 
 

@@ -25,6 +25,8 @@ MAX_DIGITS = 400
 # A body is read in steps of this size: see `backends.worker`.
 _STEP_BYTES = 64 * 1024
 _DIGITS, _BACKSLASH = b"0123456789", ord("\\")
+# A backslash, and all that may follow one.
+_IN_ESCAPES = b'\\"/bfnrtu'
 _NOT_BRACKETS = bytes(set(range(256)) - set(b'[]{}"'))
 _NOT_COMMAS = _NOT_BRACKETS.replace(b",", b"")
 _NOT_COLONS = _NOT_BRACKETS.replace(b":", b"")
@@ -94,9 +96,12 @@ def too_many(most: int, things: str) -> ApiError:
 def _outside_strings(json: bytes, unwanted: bytes) -> tuple[bytes, int]:
     """The bytes outside its strings, less those that are unwanted, and the number of strings."""
     outside, quotes, at = [], 0, 0
+    unwanted_unless_escape = unwanted.translate(None, _IN_ESCAPES)
     while step := json[at : at + _STEP_BYTES]:
         at += _STEP_BYTES
         if _BACKSLASH in step:
+            # A search for two bytes is slow, so it is given as few as can be.
+            step = step.translate(None, unwanted_unless_escape)
             step = step.replace(b"\\\\", b"").replace(b'\\"', b"")
             # What a last backslash escapes is in the next step.
             at += step.endswith(b"\\")

@@ -16,6 +16,7 @@ from zlib import crc32
 
 from msgspec import Raw
 
+from backends.worker import yield_to_loop
 from router.policy.types import MEDIA_PART_BYTES, PREFIX_BLOCK_BYTES
 
 # What a chat template can add to the tokens of the messages' own JSON.
@@ -47,6 +48,7 @@ def measure_prompt(
     """
     # Less the list's closing bracket, where the next turn has a comma.
     written = b"".join((*fields, memoryview(messages)[:-1])).rstrip()
+    yield_to_loop(written)
     if media:
         return _measure_with_media(written, sum(map(len, fields)), media)
     stream, tokens_max = _as_utf8(written)

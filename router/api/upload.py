@@ -28,6 +28,7 @@ _ALLOCATION_BYTES = 100
 _COUNTED_FROM_BYTES = 4096
 # A body that is over one of these is worked on off the event loop.
 _HUGE_BYTES, _HUGE_ALLOCATIONS, _HUGE_COMMAS = 2 * 2**20, 20_000, 100_000
+_NOT_COMMAS_OR_BRACKETS = bytes(set(range(256)) - set(b",[{"))
 
 
 class Upload:
@@ -61,7 +62,7 @@ class Upload:
         max_depth = self._gateway.config.limits.json_depth
         if len(body) >= _COUNTED_FROM_BYTES:
             await self._weigh(body, max_depth)
-        elif _count_brackets(body) > max_depth:
+        elif body.count(b"{") + body.count(b"[") > max_depth:
             check_shape(body, max_depth)
         return body
 
@@ -75,11 +76,13 @@ class Upload:
         self._size_bytes = 0
 
     async def _weigh(self, body: bytes, max_depth: int) -> None:
-        # Numbers are not among the allocations, but a comma follows each.
-        may_be_numbers = len(body) > 2 * _HUGE_COMMAS
-        is_huge = len(body) > _HUGE_BYTES or (may_be_numbers and body.count(b",") > _HUGE_COMMAS)
+        is_huge = is_slow = len(body) > _HUGE_BYTES
+        if not is_huge:
+            commas, brackets = _count_commas_and_brackets(body)
+            # Numbers are not among the allocations, but a comma follows each.
+            is_huge = commas > _HUGE_COMMAS
+            is_slow = is_huge or brackets > _HUGE_ALLOCATIONS
         check = partial(check_shape, body, max_depth)
-        is_slow = is_huge or _count_brackets(body) > _HUGE_ALLOCATIONS
         allocations = await self._in_worker(check) if is_slow else check()
         self._hold(_ALLOCATION_BYTES * allocations)
         self._is_huge = is_huge or allocations > _HUGE_ALLOCATIONS
@@ -131,9 +134,11 @@ class Upload:
             raise ApiError(503, "overloaded", message, retry_after_s=1)
 
 
-def _count_brackets(body: bytes) -> int:
-    """Those inside strings too, which makes it quick."""
-    return body.count(b"{") + body.count(b"[")
+def _count_commas_and_brackets(body: bytes) -> tuple[int, int]:
+    """Those inside strings too, which makes it quick. Only opening brackets count."""
+    both = body.translate(None, _NOT_COMMAS_OR_BRACKETS)
+    commas = both.count(b",")
+    return commas, len(both) - commas
 
 
 def _hung_up() -> ApiError:

@@ -122,6 +122,21 @@ def test_an_escape_may_lie_across_two_steps_of_the_check(monkeypatch, escapes):
         assert check_shape(body, 3) == 8
 
 
+@pytest.mark.parametrize("escape", [*(f"\\{it}" for it in '"\\/bfnrt'), "\\u005c"])
+def test_a_string_may_end_in_any_escape(escape):
+    body = b'{"a":["%b","[[[[","x%b"]}' % (escape.encode(), escape.encode())
+    assert check_shape(body, 2) == 6
+
+
+def test_utf8_is_checked_wherever_a_step_ends(monkeypatch):
+    body = chat_with('"x":"é色🙂"'.encode())
+    for step_bytes in range(1, 6):
+        monkeypatch.setattr("router.api.json_body._ONE_STEP_BYTES", step_bytes)
+        assert parse_chat(body)[1].options["x"] == "é色🙂"
+        with pytest.raises(ApiError, match="not UTF-8"):
+            parse_chat(body.replace("🙂".encode(), "🙂".encode()[:-1]))
+
+
 def test_a_long_list_is_read_whole_and_its_errors_name_the_item():
     messages = [{"role": "user", "content": f"{n:500}"} for n in range(2500)]
     _, payload = parse_chat(json.dumps(BODY | {"messages": messages}).encode())
