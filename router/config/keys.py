@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Mapping
 from datetime import UTC, date, datetime, time
+from functools import cached_property
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -81,9 +82,12 @@ class KeyConfig(Restrictions):
 
     @property
     def hashes(self) -> tuple[str, ...]:
-        if self.key:
-            return tuple(hash_key(key.get_secret_value().encode()) for key in self.key)
-        return self.sha256 or ()
+        return self._hashes_of_key or self.sha256 or ()
+
+    @cached_property
+    def _hashes_of_key(self) -> tuple[str, ...]:
+        """Kept, so that a reload hashes its keys once, off the event loop."""
+        return tuple(hash_key(key.get_secret_value().encode()) for key in self.key or ())
 
 
 def shared_keys(keys: Mapping[str, KeyConfig]) -> dict[str, str]:

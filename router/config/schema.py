@@ -4,6 +4,7 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Collection, Iterable
+from functools import cached_property
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -295,14 +296,18 @@ class Config(Section):
     def weight_of(self, team: str) -> float:
         return self.teams[team].weight if team in self.teams else 1.0
 
+    @cached_property
+    def team_weights(self) -> dict[str, float]:
+        """Of the teams that have a key."""
+        return {team: self.weight_of(team) for team in map(self.team_of, self.keys)}
+
     def scales(self) -> dict[str, Scale]:
         """Of the backends that have an hourly price."""
         backends = self.backends.items()
         return {name: it.scale.scale(it.hourly_usd) for name, it in backends if it.hourly_usd}
 
     def policy_settings(self) -> Settings:
-        teams = map(self.team_of, self.keys)
-        return self.routing.settings({team: self.weight_of(team) for team in teams})
+        return self.routing.settings(self.team_weights)
 
     @model_validator(mode="after")
     def _aliases_are_unambiguous(self) -> Self:

@@ -189,6 +189,7 @@ class LocalAccounts:
         self.backends = _AccountsByName("backend")
         self.capped: list[Account] = []
         self.reserving: set[Account] = set()
+        self._configured: list[Account] = []
         self._today = Today(clock())
 
     def today(self) -> Today:
@@ -213,17 +214,19 @@ class LocalAccounts:
         return self.keys[labels.key], self.teams[labels.team], self.backends[labels.backend]
 
     def configure(self, config: Config) -> None:
+        configured = []
         for accounts, entries in (
             (self.keys, config.keys),
             (self.teams, config.teams),
             (self.backends, config.backends),
         ):
-            for name in accounts.keys() - entries.keys():
-                if accounts[name].caps or accounts[name].rates:
-                    accounts[name].limit(SpendCaps(), Rates())
             for name, entry in entries.items():
                 accounts[name].limit(entry.spend_usd, entry.rate)
-        self.capped = [account for account in self._accounts() if account.caps]
+                configured.append(accounts[name])
+        for removed in set(self._configured).difference(configured):
+            removed.limit(SpendCaps(), Rates())
+        self._configured = configured
+        self.capped = [account for account in configured if account.caps]
 
     def restore(self, rows: Iterable[Row]) -> None:
         today = self.today()

@@ -81,7 +81,7 @@ class Callers:
         return {name: it for name, it in self.teams.items() if self._now - it.used_at < _IN_USE_S}
 
     def forget_removed(self, config: Config) -> None:
-        teams = {*config.teams, *map(config.team_of, config.keys)} if config.keys else {NO_TEAM}
+        teams = {*config.teams, *config.team_weights} if config.keys else {NO_TEAM}
         for name in self.teams.keys() - teams:
             del self.teams[name]
         for name in self.keys.keys() - config.keys.keys():
