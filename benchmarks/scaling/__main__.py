@@ -8,8 +8,9 @@ python -m benchmarks.scaling day [TRAFFIC ...] [--hours 24]
 import argparse
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.scaling.day import day_table, step_table
+from benchmarks.scaling.day import day_table
 from benchmarks.scaling.steady import steady_table
+from benchmarks.scaling.step import step_table
 from benchmarks.scaling.traffic import TRAFFIC
 
 

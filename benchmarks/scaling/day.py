@@ -92,24 +92,13 @@ def day_table(pool, names, duration_s):
         ):
             setting = min(futures, key=lambda it, futures=futures: _rank(futures[it].result()))
             rows[label.format(setting)] = futures[setting].result()
-        rows |= {f"KV use, at {target}": it.result() for target, it in hpas["kv"].items()}
+        for target, future in hpas["kv"].items():
+            if future.result() not in rows.values():
+                rows[f"KV use, at {target}"] = future.result()
         for label, it in rows.items():
             ratio = f"{it.usd_per_hour / hindsight.usd_per_hour:.3f}"
             met = f"{it.met_share:.1%}"
             yield f"`{name}`", label, f"{it.usd_per_hour:.2f}", ratio, met, it.reversals
-
-
-def step_table():
-    """The load doubles, and stays there. The advice's trend takes that for a ramp at first."""
-    traffic, step_s, duration_s = TRAFFIC["standard"], 2700.0, 6300.0
-    workload = traffic.workload(
-        lambda at_s: PEAK_LOAD / (2 if at_s < step_s else 1), PEAK_LOAD, duration_s, SEED
-    )
-    gateway, _ = traffic.serve(workload, duration_s, by_advice, 3, SEED)
-    yield "Minutes after the step", "Replicas advised"
-    for (_, _, before), (at_s, _, after) in pairwise(gateway.history):
-        if after != before and at_s < duration_s:
-            yield f"{(at_s - step_s) / 60:.0f}", f"{before} to {after}"
 
 
 def _rank(outcome):
