@@ -54,15 +54,14 @@ class Response:
         finally:
             self._consume = None
 
-    async def read_all(self, max_bytes: int) -> bytes:
+    async def read_all(self, max_bytes: int, setting: str = "") -> bytes:
+        """`setting` is the config key that would raise the limit, if there is one."""
         body = bytearray()
         while data := await self.read():
             body += data
             if len(body) > max_bytes:
-                raise Broken(
-                    f"sent a reply of over {max_bytes} bytes (limits.reply_bytes)",
-                    code="reply_too_large",
-                )
+                limit = f"{max_bytes} bytes ({setting})" if setting else f"{max_bytes} bytes"
+                raise Broken(f"sent a reply of over {limit}", code="reply_too_large")
         return bytes(body)
 
     def fail(self, error: UpstreamError) -> None:

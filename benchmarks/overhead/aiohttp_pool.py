@@ -53,7 +53,7 @@ class AiohttpResponse:
         while consume(data := await read()) and data:
             pass
 
-    async def read_all(self, max_bytes):
+    async def read_all(self, max_bytes, setting=""):
         return await self._content.read()
 
     def fail(self, error):

@@ -55,6 +55,6 @@ async def check_tools(name: str, upstream: Upstream, config: Config) -> list[Fin
 
 async def _calls_the_tool(upstream: Upstream, config: Config) -> bool:
     with closing(await upstream.send_once(_TRIAL, config.timeouts.connect_s)) as response:
-        body = await response.read_all(config.limits.reply_bytes)
+        body = await response.read_all(config.limits.reply_bytes, "limits.reply_bytes")
     answer = AnswerReader("", 1, upstream.classify, config.limits.event_bytes).read_whole(body)
     return any(choice["message"].get("tool_calls") for choice in answer["choices"])

@@ -111,7 +111,8 @@ async def _time_first_output(upstream: Upstream, payload: Payload, config: Confi
         async with asyncio.timeout(timeouts.first_token_s):
             with closing(await upstream.send_once(payload, timeouts.connect_s)) as response:
                 if not payload.stream:
-                    reader.read_whole(await response.read_all(limits.reply_bytes))
+                    body = await response.read_all(limits.reply_bytes, "limits.reply_bytes")
+                    reader.read_whole(body)
                 while not (reader.deltas or reader.finished):
                     if reader.error or not (data := await response.read()):
                         raise reader.error or Broken("ended its stream with no token")

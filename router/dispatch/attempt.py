@@ -244,7 +244,8 @@ class Attempt:
             timer.cancel()
 
     async def _read_whole(self, response: Response) -> None:
-        body = await response.read_all(self._services.config.limits.reply_bytes)
+        max_bytes = self._services.config.limits.reply_bytes
+        body = await response.read_all(max_bytes, "limits.reply_bytes")
         self.output.append(self.reader.read_whole(body))
 
     async def _read_first_token(self) -> None:

@@ -9,6 +9,7 @@ import pytest
 from fastapi import APIRouter
 from msgspec import Raw
 
+from backends.errors import Broken
 from router.api.chat_request import parse_chat
 from router.api.json_limits import check_shape, has_long_number
 from router.api.operations import parse_operation
@@ -203,6 +204,14 @@ async def test_a_streamed_answer_that_is_kept_has_a_limit(path, delta):
         reply = await rig.served.http.post(path, json=BODY | ROUTES[path] | {"stream": True})
         assert "reply_too_large" in reply.text
         assert "message_stop" not in reply.text and "response.completed" not in reply.text
+
+
+async def test_a_reply_that_is_too_large_names_a_setting_only_if_one_would_help(monkeypatch):
+    async with rig_of(healthy, limits={"reply_bytes": 10}) as rig:
+        assert "over 10 bytes (limits.reply_bytes)" in (await rig.served.chat()).text
+        monkeypatch.setattr("backends.upstream._MAX_LOOKUP_BYTES", 10)
+        with pytest.raises(Broken, match=r"over 10 bytes$"):
+            await rig.served.gateway.fleet.backends["a"].discovered().upstream.list_models()
 
 
 async def test_a_route_that_takes_no_prompt_takes_no_large_body():
