@@ -154,11 +154,11 @@ class SharedAccounts:
             if not self._closing:
                 await self._sync()
         # One try can find a demoted primary, and the next a new one that lacks data.
-        for _ in range(3):
-            if await self._sync(leaving=True):
+        failures = 0
+        while failures < 3:
+            failures = 0 if await self._sync(leaving=True) else failures + 1
+            if not (failures or self._delivery.has_unsent):
                 break
-        while self._delivery.has_unsent and self._is_up:
-            await self._sync(leaving=True)
 
     @property
     def _is_up(self) -> bool:
@@ -195,7 +195,8 @@ class SharedAccounts:
         if is_new_day:
             self._delivery.forget_old(today)
         refreshes = now >= self._refresh_at or is_new_day
-        # In a recovery, a backlog's first batch raises every cap. More would only hog the store.
+        # In a recovery, restore every cap's spend with a backlog's first batch only. Doing so with
+        # each batch would hog the store.
         if self.status.problem and (self._back_since is None or not batch.is_backlog):
             refreshes = True
         watched = self._watched(batch, waiting, refreshes) if now >= self._raise_spend_at else set()

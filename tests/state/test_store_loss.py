@@ -4,13 +4,14 @@ import json
 import socket
 import sys
 from contextlib import asynccontextmanager
-from itertools import combinations
+from itertools import combinations, count
 from pathlib import Path
 
 import pytest
 
 from router.cli.check_store import check_store
 from router.state import shared
+from router.state.connection import StoreError
 from router.state.store import Store
 from tests.support.accounts import (
     Clock,
@@ -37,7 +38,7 @@ CHANNEL = "latency-router:v1:load:0"
 LEDGER_KEYS = ("usage", "seen", "spend", "number")
 OTHER_KEYS = ("days", "leases", "reserved", "reserved:")
 LOSSES = [
-    *(kinds for count in (1, 2, 3) for kinds in combinations(LEDGER_KEYS, count)),
+    *(kinds for size in (1, 2, 3) for kinds in combinations(LEDGER_KEYS, size)),
     *((kind,) for kind in OTHER_KEYS),
     ("spend:2030-01-14", "usage:2030-01-14", "seen:2030-01-14"),
     LEDGER_KEYS + OTHER_KEYS,
@@ -208,8 +209,18 @@ async def test_a_replica_that_stops_just_after_a_loss_restores_the_caps(
         assert spent(fresh)["day"] == 5
 
 
-async def test_a_replica_that_stops_just_after_a_loss_resends_every_row(valkey, monkeypatch):
-    config = config_with(url=valkey.url, timeout_s=30)
+@pytest.mark.parametrize("failing_batch", [None, 1, 2])
+async def test_a_replica_that_stops_just_after_a_loss_resends_every_row(
+    valkey, monkeypatch, failing_batch
+):
+    config, sync, batches = config_with(url=valkey.url, timeout_s=30), Store.sync, count(1)
+
+    async def sync_or_fail(store, update):
+        if update.is_leaving and update.rows and next(batches) == failing_batch:
+            raise StoreError("the connection was reset")
+        return await sync(store, update)
+
+    monkeypatch.setattr(Store, "sync", sync_or_fail)
     monkeypatch.setattr(shared, "RECOVERY_S", 3600)
     async with accounts_for(config) as accounts:
         for number in range(700):
