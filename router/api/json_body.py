@@ -44,7 +44,7 @@ def split_object(body: bytes, text_fields: Iterable[str] = ()) -> dict[str, Raw]
 
     `text_fields` may hold any number of token ids.
     """
-    # A translation has just written it in one pass.
+    # If the body was translated from another API, writing it was one long call.
     yield_to_loop(body)
     body = body.removeprefix(b"\xef\xbb\xbf")
     try:
@@ -53,9 +53,8 @@ def split_object(body: bytes, text_fields: Iterable[str] = ()) -> dict[str, Raw]
         except ValueError:
             fields = _decode_utf8_object(body := mend_surrogates(body))
     except RecursionError:
-        raise invalid(
-            "The request body has brackets that never close.", code="invalid_json"
-        ) from None
+        message = "The request body nests too deeply, in brackets that do not pair up."
+        raise invalid(message, code="json_too_deep") from None
     except msgspec.ValidationError:
         raise invalid("The request body must be a JSON object.", code="invalid_json") from None
     except ValueError as error:
@@ -141,7 +140,7 @@ def _decode_utf8_object(body: bytes) -> dict[str, Raw]:
     fields = decode_members(body)
     yield_to_loop(body)
     if not body.isascii():
-        # Only to check it. As one string it could take four times the body's memory.
+        # Check the UTF-8 in steps: decoded whole, the body could take four times its size.
         utf8 = codecs.getincrementaldecoder("utf-8")()
         for at in range(0, len(body), _ONE_STEP_BYTES):
             utf8.decode(body[at : at + _ONE_STEP_BYTES])

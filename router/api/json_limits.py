@@ -44,12 +44,13 @@ def check_shape(body: bytes, max_depth: int) -> int:
         raise too_many(MAX_OBJECTS, "JSON objects and lists")
     if strings > MAX_MEMBERS:
         _check_members(body)
-    # Each pass takes off the innermost level. What never closes is left.
+    # Each pass takes off the innermost level.
     nested = brackets.translate(_BRACES_AS_BRACKETS)
     for _ in range(max_depth):
         if not (nested := nested.replace(b"[]", b"")):
             break
-    if b"[]" in nested or nested.count(b"[") > max_depth:
+    # Brackets that do not pair up are invalid JSON, and the decoder can say where.
+    if b"[]" in nested and nested.count(b"[") == nested.count(b"]"):
         message = f"The request body nests more than {max_depth} levels deep (limits.json_depth)."
         raise invalid(message, code="json_too_deep")
     return strings + len(brackets) // 2
@@ -100,7 +101,7 @@ def _outside_strings(json: bytes, unwanted: bytes) -> tuple[bytes, int]:
     while step := json[at : at + _STEP_BYTES]:
         at += _STEP_BYTES
         if _BACKSLASH in step:
-            # A search for two bytes is slow, so it is given as few as can be.
+            # `replace` is slow, so shrink the step first, keeping each valid escape whole.
             step = step.translate(None, unwanted_unless_escape)
             step = step.replace(b"\\\\", b"").replace(b'\\"', b"")
             # What a last backslash escapes is in the next step.

@@ -76,14 +76,14 @@ class Upload:
         self._size_bytes = 0
 
     async def _weigh(self, body: bytes, max_depth: int) -> None:
-        is_huge = is_slow = len(body) > _HUGE_BYTES
+        is_huge = is_slow_to_check = len(body) > _HUGE_BYTES
         if not is_huge:
             commas, brackets = _count_commas_and_brackets(body)
             # Numbers are not among the allocations, but a comma follows each.
             is_huge = commas > _HUGE_COMMAS
-            is_slow = is_huge or brackets > _HUGE_ALLOCATIONS
+            is_slow_to_check = is_huge or brackets > _HUGE_ALLOCATIONS
         check = partial(check_shape, body, max_depth)
-        allocations = await self._in_worker(check) if is_slow else check()
+        allocations = await self._in_worker(check) if is_slow_to_check else check()
         self._hold(_ALLOCATION_BYTES * allocations)
         self._is_huge = is_huge or allocations > _HUGE_ALLOCATIONS
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import socket
 from collections import Counter
 
@@ -111,6 +112,14 @@ async def test_json_that_is_too_deep_or_too_many_is_refused():
         for depth in (64, 100_000):
             assert_refused(await with_field(b"[" * depth + b"]" * depth), 400, "json_too_deep")
         assert_refused(await with_field(b"[%b{}]" % (b"{}," * 10**6)), 413, "request_too_large")
+
+
+@pytest.mark.parametrize("slip", [rb"match \d", b"C:\\", b'a 5" disk'])
+async def test_a_badly_escaped_string_is_not_taken_for_nesting(slip):
+    messages = [{"role": "user", "content": text} for text in ["SLIP", *["in [0, 1)"] * 70]]
+    body = json.dumps({"model": "chat", "messages": messages}).encode().replace(b"SLIP", slip)
+    async with rig_of(healthy) as rig:
+        assert_refused(await rig.send(request_bytes(body)), 400, "invalid_json")
 
 
 async def test_one_request_too_many_is_refused_and_the_probes_still_answer():
