@@ -86,7 +86,7 @@ class KeyConfig(Restrictions):
 
     @cached_property
     def _hashes_of_key(self) -> tuple[str, ...]:
-        """Kept, so that a reload hashes its keys once, off the event loop."""
+        """Cached, so that a reload hashes each key off the event loop. `model_copy` keeps it."""
         return tuple(hash_key(key.get_secret_value().encode()) for key in self.key or ())
 
 

@@ -298,7 +298,7 @@ class Config(Section):
 
     @cached_property
     def team_weights(self) -> dict[str, float]:
-        """Of the teams that have a key."""
+        """Of the teams that have a key. `model_copy` keeps it, whatever the copy changes."""
         return {team: self.weight_of(team) for team in map(self.team_of, self.keys)}
 
     def scales(self) -> dict[str, Scale]:

@@ -31,12 +31,20 @@ def _joined(events):
     """
     joined = []
     for event in events:
-        if joined and joined[-1] | {"choices": []} == event | {"choices": []} and event["choices"]:
+        if joined and _carries_on(joined[-1], event):
             (before,), (choice,) = joined[-1]["choices"], event["choices"]
             joined[-1] = event | {"choices": [_added(before, choice)]}
         else:
             joined.append(event)
     return joined
+
+
+def _carries_on(earlier, event):
+    match earlier["choices"], event["choices"]:
+        case [before], [after] if earlier | {"choices": []} == event | {"choices": []}:
+            is_open = before["index"] == after["index"] and not before["finish_reason"]
+            return is_open and "role" not in after.get("delta", ())
+    return False
 
 
 def _added(before, after):
